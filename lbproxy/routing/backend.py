@@ -1,0 +1,69 @@
+"""One place that a request can go, as the scheduler sees it."""
+
+from collections.abc import Collection
+from enum import Enum
+
+from lbproxy.routing.prefill import PrefillState
+
+DEFAULT_CACHE_TOKENS = 1_000_000
+
+
+class Standing(Enum):
+    FIT = "fit"
+    TRIAL = "trial"
+    """Fit for one request; taking it puts the backend in reserve."""
+    RESERVE = "reserve"
+    """Used only by a request that has no fit backend left."""
+    OUT = "out"
+
+
+class Backend:
+    """A vLLM server, or one data-parallel rank of it.
+
+    Strategies may read `name`, `weight`, `load` and `backlog`, and change nothing. The other
+    attributes are private to lbproxy.
+    """
+
+    __slots__ = (
+        *("backlog", "cache_id", "cache_tokens", "cache_written", "easing", "groups", "inflight"),
+        *("last_chosen", "load", "models", "name", "pending", "prefill", "presumed", "standing"),
+        "weight",
+    )
+
+    def __init__(self, name: str, weight: float = 1.0) -> None:
+        self.name = name
+        self.weight = weight
+        """Its share of the traffic; lower than configured while it is being eased in."""
+        self.load = 0
+        """Open requests, those of other lbproxy replicas included."""
+        self.backlog = 0
+        """Uncached prompt tokens that it has yet to prefill, other replicas' included."""
+
+        self.inflight = 0  # This replica's part of `load`.
+        self.pending = 0  # This replica's part of `backlog`.
+        self.last_chosen = 0
+        self.prefill = PrefillState()
+
+        self.standing = Standing.FIT
+        self.easing = False
+        self.models: Collection[str] | None = None  # None: its list has never been read.
+        self.presumed = False  # Taken to serve every model until its list is asked for.
+        self.groups: list[Group] = []
+
+        self.cache_id = 0  # Changes on a restart, which voids the index's entries for it.
+        self.cache_tokens = DEFAULT_CACHE_TOKENS
+        self.cache_written = 0  # Tokens that have passed through its cache: the index's clock.
+
+    def __repr__(self) -> str:
+        return f"Backend({self.name!r}, load={self.load})"
+
+
+class Group:
+    """Backends that can stand in for one another, with their sums kept current."""
+
+    __slots__ = ("load", "members", "weight")
+
+    def __init__(self, members: Collection[Backend]) -> None:
+        self.members = dict.fromkeys(members)
+        self.weight = sum(backend.weight for backend in members)
+        self.load = sum(backend.load for backend in members)

@@ -1,0 +1,81 @@
+"""What a strategy is given, and what it returns."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, Protocol
+
+from lbproxy.routing.backend import Backend, Group
+from lbproxy.routing.index import Index, Match
+from lbproxy.routing.policy import Policy
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.ring import Ring
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
+    """One of a few fixed words: it becomes a response header and a metric label."""
+
+
+class Strategy(Protocol):
+    def choose(self, prompt: Prompt, candidates: "Candidates") -> Choice:
+        """Pick one of `candidates.backends`, without blocking."""
+
+
+class Candidates:
+    """The backends that may take one request: fit, serving its model, untried and with room.
+
+    Strategies may use `backends`, `within_bound`, `on_ring`, `least_loaded` and `cached_tokens`.
+    The other attributes are private to lbproxy.
+    """
+
+    __slots__ = (
+        *("_load_per_weight", "_policy", "_ring", "backends", "first", "index", "match"),
+        *("scores", "steps"),
+    )
+
+    def __init__(
+        self,
+        backends: Collection[Backend],
+        group: Group,
+        policy: Policy,
+        ring: Ring,
+        index: Index,
+        match: Match,
+    ) -> None:
+        self.backends = backends
+        """Never empty."""
+        self.index, self.match = index, match
+        self.first: Backend | None = None  # Where the ring pointed, before the bound had its say.
+        self.steps = 0  # Backends passed on the ring before one was within the bound.
+        self.scores: dict[Backend, float] | None = None  # Collected only for an explanation.
+        self._policy, self._ring = policy, ring
+        self._load_per_weight = policy.load_per_weight(group)
+
+    def within_bound(self, backend: Backend) -> bool:
+        # `load`, not `load + 1`: below one request per backend, nobody would meet that bound.
+        load, share = backend.load, self._load_per_weight * backend.weight
+        return load <= share or load <= self._policy.bound(backend, share)
+
+    def on_ring(self, key: int) -> Iterator[Backend]:
+        """Yield the candidates within the bound, clockwise from a 64-bit key.
+
+        If none is within it, yield the least loaded alone.
+        """
+        found = False
+        for backend in self._ring.walk(key, self.backends):
+            self.first = self.first or backend
+            if self.within_bound(backend):
+                found = True
+                yield backend
+            elif not found:
+                self.steps += 1
+        if not found:
+            yield self.least_loaded()
+
+    def least_loaded(self) -> Backend:
+        """Ties go to whichever took a request longest ago, so cold caches fill evenly."""
+        return min(self.backends, key=lambda b: (b.load / b.weight, b.last_chosen))
+
+    def cached_tokens(self, backend: Backend) -> int:
+        """How many of the prompt's leading tokens the backend probably has cached."""
+        return self.match.cached_on(backend)

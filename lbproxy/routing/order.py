@@ -1,0 +1,50 @@
+"""The order in which held requests leave the queue."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from lbproxy.routing.plugins import load_class
+from lbproxy.routing.prompt import Prompt
+
+AGEING_TOKENS_PER_SECOND = 1000
+
+
+class Place(NamedTuple):
+    """A request's place in the queue, fixed when it enters."""
+
+    priority: int
+    """Lower goes first, whatever else waits."""
+    lane: str
+    """The lanes of one priority share by tokens; a lane named after a tenant has its weight."""
+    rank: float
+    """Within a lane, lower goes first; ties go by arrival."""
+
+
+class QueueOrder(Protocol):
+    def place(self, prompt: Prompt, uncached_tokens: int, now: float) -> Place:
+        """Place a request that has to wait. `now` is in seconds, from an arbitrary start."""
+
+
+class FirstCome:
+    def place(self, prompt: Prompt, uncached_tokens: int, now: float) -> Place:
+        return Place(prompt.priority, prompt.tenant, now)
+
+
+class ShortestFirst:
+    """A prompt counts as arriving later the longer it is, so none is overtaken for ever."""
+
+    def place(self, prompt: Prompt, uncached_tokens: int, now: float) -> Place:
+        rank = now + uncached_tokens / AGEING_TOKENS_PER_SECOND
+        return Place(prompt.priority, prompt.tenant, rank)
+
+
+ORDERS: dict[str, Callable[[], QueueOrder]] = {
+    "first-come": FirstCome,
+    "shortest-first": ShortestFirst,
+}
+
+
+def make_order(name: str) -> QueueOrder:
+    """Build an order from a key of `ORDERS` or from `package.module:Class`."""
+    factory: Callable[[], QueueOrder] = ORDERS.get(name) or load_class(name, "place")
+    return factory()

@@ -1,0 +1,129 @@
+"""Chooses a backend and counts the choice, in one synchronous step."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from lbproxy.routing.backend import Backend, Group, Standing
+from lbproxy.routing.candidates import Candidates, Choice, Strategy
+from lbproxy.routing.clock import Clock
+from lbproxy.routing.index import Index, Match
+from lbproxy.routing.lease import Lease
+from lbproxy.routing.policy import Policy
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.roster import Roster
+
+
+class Placer:
+    """Owns every count. `on_room` is called whenever a backend may have gained room."""
+
+    def __init__(
+        self, policy: Policy, strategy: Strategy, clock: Clock, on_room: Callable[[], None]
+    ) -> None:
+        self.roster, self.index = Roster(policy.replication), Index()
+        self.strategy = strategy
+        self.batch: set[Backend] = set()  # Backends whose next batch of prompts is being filled.
+        self._policy, self._clock, self._on_room = policy, clock, on_room
+        self._holds = policy.holds
+        self._grants = 0
+
+    def eligible(
+        self, model: str | None, tried: Collection[Backend], only: Collection[Backend] | None
+    ) -> Group:
+        """The backends that may take a request, room aside: fit ones, else those in reserve."""
+        if only is not None:
+            return Group([b for b in only if b not in tried])
+        group = self.roster.group(model)
+        if tried:
+            group = Group([backend for backend in group.members if backend not in tried])
+        if not group.members:
+            reserve = self.roster.serving(model, (Standing.RESERVE,))
+            group = Group([backend for backend in reserve if backend not in tried])
+        return group
+
+    def candidates(self, prompt: Prompt, group: Group) -> Candidates | None:
+        """Those of the group that have room, if any."""
+        backends, match = group.members, self.index.match(prompt)
+        if self._holds:
+            backends = {b: None for b in backends if self._has_room(b, prompt, match)}
+        if not backends:
+            return None
+        return Candidates(backends, group, self._policy, self.roster.ring, self.index, match)
+
+    def _has_room(self, backend: Backend, prompt: Prompt, match: Match) -> bool:
+        policy, prefill = self._policy, backend.prefill
+        if policy.max_backend_inflight and backend.inflight >= policy.max_backend_inflight:
+            return False
+        if policy.prefill_delay_factor > 0 and prefill.decoding:
+            between_batches = not backend.pending and prefill.rest is None
+            if not (between_batches or backend in self.batch):
+                return False
+        if policy.prefill_budget and backend.pending:  # An idle backend takes a prompt of any size.
+            uncached = max(1, prompt.tokens - match.cached_on(backend))
+            return backend.pending + uncached <= policy.prefill_budget
+        return True
+
+    def grant(self, prompt: Prompt, candidates: Candidates, choice: Choice) -> Lease:
+        backend = choice.backend
+        lease = Lease(backend, choice.reason, self._end_prefill, self._release)
+        lease.first_choice, lease.ring_steps = candidates.first, candidates.steps
+        lease.cached_tokens = candidates.match.cached_on(backend)
+        lease.charge = max(1, prompt.tokens - lease.cached_tokens)
+        lease.granted_at = self._clock.time()
+        if not backend.pending:
+            backend.prefill.batch_started = lease.granted_at
+        self._grants += 1
+        backend.last_chosen = self._grants
+        backend.inflight += 1
+        backend.pending += lease.charge
+        lease.ahead = backend.pending
+        self.shift_load(backend, 1, lease.charge)
+        self.index.record(prompt, candidates.match, backend, lease.charge)
+        if not prompt.stream:
+            seconds = backend.prefill.seconds_for(lease.ahead)
+            lease.estimate = self._clock.call_later(seconds, lease.first_token)
+        if backend.standing is Standing.TRIAL:
+            backend.standing = Standing.RESERVE
+            self.roster.invalidate()
+        return lease
+
+    def shift_load(self, backend: Backend, requests: int, tokens: int) -> None:
+        backend.load += requests
+        backend.backlog += tokens
+        for group in backend.groups:
+            group.load += requests
+
+    def _end_prefill(self, lease: Lease) -> None:
+        prefill = lease.backend.prefill
+        if lease.estimate is None:
+            prefill.learn(lease.ahead, self._clock.time() - lease.granted_at)
+        prefill.decoding += 1
+        self._discharge(lease)
+        self._on_room()
+
+    def _release(self, lease: Lease) -> None:
+        backend = lease.backend
+        if lease.charge:
+            self._discharge(lease)
+        else:
+            backend.prefill.decoding -= 1
+        backend.inflight -= 1
+        self.shift_load(backend, -1, 0)
+        self._on_room()
+
+    def _discharge(self, lease: Lease) -> None:
+        backend, prefill = lease.backend, lease.backend.prefill
+        backend.pending -= lease.charge
+        backend.backlog -= lease.charge
+        lease.charge = 0
+        if lease.estimate:
+            lease.estimate.cancel()
+            lease.estimate = None
+        if self._policy.prefill_delay_factor > 0 and not backend.pending:
+            if prefill.rest:
+                prefill.rest.cancel()
+            pause = self._policy.prefill_delay_factor * (self._clock.time() - prefill.batch_started)
+            prefill.rest = self._clock.call_later(pause, partial(self._end_rest, backend))
+
+    def _end_rest(self, backend: Backend) -> None:
+        backend.prefill.rest = None
+        self._on_room()

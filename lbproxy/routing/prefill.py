@@ -1,0 +1,25 @@
+"""What a backend has shown of its prefill, for the controls that pace it."""
+
+from lbproxy.routing.clock import Timer
+
+_ASSUMED_TOKENS_PER_SECOND = 10_000
+_MEMORY = 0.9
+
+
+class PrefillState:
+    __slots__ = ("_seconds", "_tokens", "batch_started", "decoding", "rest")
+
+    def __init__(self) -> None:
+        self.decoding = 0  # Open requests that are past their prefill.
+        self.batch_started = 0.0  # When the backend last went from no pending prompt to some.
+        self.rest: Timer | None = None  # Runs while new prompts leave the backend to its decoding.
+        # A ratio of sums, so that short prompts, whose time is mostly overhead, weigh little.
+        self._tokens = 256.0
+        self._seconds = self._tokens / _ASSUMED_TOKENS_PER_SECOND
+
+    def learn(self, tokens: float, seconds: float) -> None:
+        self._tokens = self._tokens * _MEMORY + tokens
+        self._seconds = self._seconds * _MEMORY + seconds
+
+    def seconds_for(self, tokens: int) -> float:
+        return tokens * self._seconds / self._tokens

@@ -1,0 +1,25 @@
+"""What the scheduler knows about a request."""
+
+import msgspec
+
+DEFAULT_TENANT = "default"
+
+
+class Prompt(msgspec.Struct, gc=False, array_like=True):
+    """A request as plain data, without its text. Token counts are estimates."""
+
+    model: str | None = None
+    tokens: int = 1
+    blocks: list[int] = []
+    """Chained hashes: two prompts share a block exactly when they agree up to its end."""
+    block_ends: list[int] = []
+    """For each block, the tokens from the start of the prompt to the end of that block."""
+    prefix_key: int | None = None
+    """The hash of the prompt's opening; None if there is no prompt to read."""
+    affinity: int | None = None
+    """The hash of the caller's session id, if it gave one."""
+    max_tokens: int | None = None
+    stream: bool = False
+    priority: int = 0
+    tenant: str = DEFAULT_TENANT
+    body_bytes: int = 0

@@ -1,0 +1,245 @@
+"""The one entrance to routing: grants a lease now, or holds the request until it can."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+
+from lbproxy.routing import refusal
+from lbproxy.routing.backend import Backend
+from lbproxy.routing.candidates import Candidates, Choice, Strategy
+from lbproxy.routing.clock import Clock
+from lbproxy.routing.lease import Lease
+from lbproxy.routing.order import FirstCome, QueueOrder
+from lbproxy.routing.placer import Placer
+from lbproxy.routing.policy import Policy
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.queue import Line, Queue, Waiter
+from lbproxy.routing.refusal import Refusal
+
+LOOKAHEAD = 16
+MIN_CACHE_GAIN = 512  # Fewer tokens than this are not worth leaving a backend idle for.
+PATIENCE_FACTOR = 4  # A request waits for its cache this many times the prefill that it saves,
+MAX_PATIENCE = 2.0  # but no more seconds than this.
+
+
+class Scheduler:
+    def __init__(
+        self,
+        policy: Policy,
+        strategy: Strategy,
+        clock: Clock,
+        order: QueueOrder | None = None,
+        tenant_weights: Mapping[str, float] | None = None,
+    ) -> None:
+        self.policy = policy
+        self.queue = Queue(policy.max_queue, policy.max_queue_bytes, tenant_weights or {})
+        self._placer = Placer(policy, strategy, clock, self._serve_queue)
+        self.roster, self.index = self._placer.roster, self._placer.index
+        self._clock, self._order = clock, order or FirstCome()
+        self._live: dict[Line, None] = {}  # Lines that have backends; the others wait for a change.
+        self._serving = False
+
+    def add(self, backends: Collection[Backend]) -> None:
+        """Put backends on the ring, with points for their present weights."""
+        self.roster.add({backend: backend.weight for backend in backends})
+        self.refresh()
+
+    def remove(self, backends: Collection[Backend]) -> None:
+        """Their open leases stay valid."""
+        self.roster.remove(backends)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call after changing a backend's standing, models, weight or cache size."""
+        self.roster.invalidate()
+        self.index.resize(list(self.roster))
+        self._live = dict.fromkeys(self.queue.lines.values())
+        self._serve_queue()
+
+    def set_peer_load(self, backend: Backend, requests: int, tokens: int) -> None:
+        """Set what other replicas have open on the backend."""
+        self._placer.shift_load(
+            backend,
+            backend.inflight + requests - backend.load,
+            backend.pending + tokens - backend.backlog,
+        )
+
+    def note_peer_placement(self, prompt: Prompt, backend: Backend) -> None:
+        match = self.index.match(prompt)
+        self.index.record(prompt, match, backend, prompt.tokens - match.cached_on(backend))
+
+    def place(
+        self,
+        prompt: Prompt,
+        tried: Collection[Backend] = (),
+        only: Collection[Backend] | None = None,
+    ) -> Lease | None:
+        """Return a lease, or None if the caller must `hold` the request. May raise `Refusal`.
+
+        `only` ties the request to certain backends, past the bound but not past a cap.
+        """
+        placer = self._placer
+        group = placer.eligible(prompt.model, tried, only)
+        if not group.members:
+            if self._may_wait_for_backend(prompt.model, only):
+                return None
+            raise refusal.no_backend()
+        can_wait = self.queue.has_room(prompt)
+        # Others were first, if only for another model of the same backends. But a queue that
+        # other models have filled must not keep this request from a free backend.
+        if self._live and (can_wait or prompt.model in self.queue.lines):
+            return None
+        if (candidates := placer.candidates(prompt, group)) is None:
+            return None
+        some_are_full = len(candidates.backends) < len(group.members)
+        if can_wait and some_are_full and self._cache_gain(candidates, group.members):
+            return None
+        return placer.grant(prompt, candidates, self._choose(prompt, candidates, only))
+
+    def hold(
+        self,
+        prompt: Prompt,
+        deliver: Callable[[Lease | Refusal], None],
+        tried: Collection[Backend] = (),
+        only: Collection[Backend] | None = None,
+    ) -> Waiter:
+        """Queue a request. `deliver` is called once, perhaps at once, unless it is cancelled."""
+        now, match = self._clock.time(), self.index.match(prompt)
+        has_backend = bool(self._placer.eligible(prompt.model, tried, only).members)
+        # Whatever comes up after an outage is worth another try.
+        waiter = Waiter(prompt, tried if has_backend else (), only, deliver, now)
+        indexed = match.path[-1][2] if match.path else 0
+        place = self._order.place(prompt, max(1, prompt.tokens - indexed), now)
+        while not self.queue.has_room(prompt):
+            if (victim := self.queue.victim(prompt, place)) is None:
+                deliver(refusal.queue_full())
+                return waiter
+            self._refuse(victim, refusal.queue_full())
+        line = self.queue.add(waiter, place)
+        limit = self.policy.queue_timeout if has_backend else self.policy.no_backend_wait
+        waiter.deadline = self._clock.call_later(limit, partial(self._expire, waiter, limit))
+        if has_backend:
+            self._live[line] = None
+            self._serve_queue()
+        return waiter
+
+    def cancel(self, waiter: Waiter) -> None:
+        if waiter.lane is not None:
+            self._dequeue(waiter, served=False)
+            self._serve_queue()
+
+    def preview(self, prompt: Prompt) -> tuple[Candidates, Choice] | None:
+        """The choice that `place` would make, with its scores. Changes nothing."""
+        group = self._placer.eligible(prompt.model, (), None)
+        if (candidates := self._placer.candidates(prompt, group)) is None:
+            return None
+        candidates.scores, strategy = {}, self._placer.strategy
+        with contextlib.suppress(TypeError, copy.Error):  # A user's class may hold a lock.
+            strategy = copy.deepcopy(strategy)
+        return candidates, strategy.choose(prompt, candidates)
+
+    def _choose(
+        self, prompt: Prompt, candidates: Candidates, only: Collection[Backend] | None
+    ) -> Choice:
+        if only is not None:
+            return Choice(candidates.least_loaded(), "stored")
+        return self._placer.strategy.choose(prompt, candidates)
+
+    def _may_wait_for_backend(self, model: str | None, only: Collection[Backend] | None) -> bool:
+        """True in an outage that the operator has asked us to sit out."""
+        if only is not None or self.policy.no_backend_wait <= 0:
+            return False
+        return not self._placer.eligible(model, (), None).members
+
+    def _serve_queue(self) -> None:
+        if not self._live or self._serving:  # `deliver` may call back into the scheduler.
+            return
+        self._serving = True
+        try:
+            while self._serve_one():
+                pass
+        finally:
+            self._serving = False
+            self._placer.batch.clear()
+
+    def _serve_one(self) -> bool:
+        """Answer one held request, if any can be. Models take turns by their first requests."""
+        spoken_for: set[Backend] = set()
+        lines = sorted(self._live, key=Line.urgency) if len(self._live) > 1 else list(self._live)
+        return any(self._serve_line(line, spoken_for) for line in lines)
+
+    def _serve_line(self, line: Line, spoken_for: set[Backend]) -> bool:
+        placer = self._placer
+        for waiter in line.front(LOOKAHEAD):
+            prompt = waiter.prompt
+            group = placer.eligible(prompt.model, waiter.tried, waiter.only)
+            if not group.members:
+                if self._may_wait_for_backend(prompt.model, waiter.only):
+                    del self._live[line]
+                    return False
+                self._refuse(waiter, refusal.no_backend())
+                return True
+            candidates = placer.candidates(prompt, group)
+            if candidates and spoken_for:
+                candidates.backends = {b: None for b in candidates.backends if b not in spoken_for}
+            if candidates is None or not candidates.backends:
+                if waiter.tried or waiter.only is not None:
+                    continue
+                # Nobody overtakes a prompt that fits nowhere, or a large one would never go.
+                if self.policy.prefill_budget and len(self._live) > 1:
+                    spoken_for.update(group.members)
+                return False
+            if waiter.patient and (gain := self._cache_gain(candidates, group.members)):
+                if waiter.patience is None:
+                    patience = min(MAX_PATIENCE, PATIENCE_FACTOR * gain)
+                    waiter.patience = self._clock.call_later(patience, partial(self._hurry, waiter))
+                continue
+            self._dequeue(waiter, served=True)
+            lease = placer.grant(prompt, candidates, self._choose(prompt, candidates, waiter.only))
+            lease.waited = lease.granted_at - waiter.since
+            placer.batch.add(lease.backend)
+            waiter.deliver(lease)
+            return True
+        return False
+
+    def _cache_gain(self, candidates: Candidates, eligible: Collection[Backend]) -> float:
+        """The seconds of prefill saved by waiting for a backend that has no room now."""
+        path = candidates.match.path
+        if not path or path[-1][2] < MIN_CACHE_GAIN or not self.policy.waits_for_cache:
+            return 0
+        for holder in self.index.holders(path[-1][0], 1):
+            if holder in eligible and holder not in candidates.backends:
+                at_hand = max(map(candidates.cached_tokens, candidates.backends))
+                if (tokens := candidates.cached_tokens(holder) - at_hand) >= MIN_CACHE_GAIN:
+                    return holder.prefill.seconds_for(tokens)
+        return 0
+
+    def _hurry(self, waiter: Waiter) -> None:
+        waiter.patient = False
+        self._serve_queue()
+
+    def _expire(self, waiter: Waiter, waited: float) -> None:
+        if not self._may_wait_for_backend(waiter.prompt.model, waiter.only):
+            self._refuse(waiter, refusal.queue_timeout())
+        elif waited >= (limit := self.policy.no_backend_wait):
+            self._refuse(waiter, refusal.no_backend())
+        else:  # The last backend went away while it waited for room.
+            expire = partial(self._expire, waiter, limit)
+            waiter.deadline = self._clock.call_later(limit - waited, expire)
+        self._serve_queue()
+
+    def _refuse(self, waiter: Waiter, reason: Refusal) -> None:
+        self._dequeue(waiter, served=False)
+        waiter.deliver(reason)
+
+    def _dequeue(self, waiter: Waiter, *, served: bool) -> None:
+        assert waiter.lane is not None
+        line = waiter.lane.line
+        self.queue.remove(waiter, served=served)
+        if not line.lanes:
+            self._live.pop(line, None)
+        for timer in (waiter.deadline, waiter.patience):
+            if timer:
+                timer.cancel()
+        waiter.deadline = waiter.patience = None
