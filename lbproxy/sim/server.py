@@ -1,0 +1,187 @@
+"""Simulated vLLM servers on real sockets, for the demo."""
+
+import asyncio
+import time
+import uuid
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from lbproxy.routing.decode import decode_object
+from lbproxy.routing.describe import describe
+from lbproxy.sim.engine import Engine, EngineSpec, Sequence
+
+MODEL = "demo"
+MAX_MODEL_LEN = 131_072
+_BLOCK_TOKENS = 16
+_ANSWER = "This answer comes from a simulated vLLM server, which has no model to run. "
+_WORDS = [word + " " for word in _ANSWER.split()]
+
+
+async def start_backends(count: int, host: str, first_port: int = 0) -> list[web.AppRunner]:
+    """Serve on consecutive ports, or on free ones if `first_port` is 0."""
+    runners: list[web.AppRunner] = []
+    try:
+        for number in range(count):
+            runner = web.AppRunner(
+                _Server().application(),
+                access_log=None,
+                handler_cancellation=True,
+                shutdown_timeout=1,
+            )
+            await runner.setup()
+            runners.append(runner)
+            await web.TCPSite(runner, host, first_port and first_port + number).start()
+    except BaseException:
+        for runner in runners:
+            await runner.cleanup()
+        raise
+    return runners
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._stepped = asyncio.Event()
+        self._engine = Engine(asyncio.get_running_loop(), EngineSpec(), self._wake_requests)
+        self._started = time.time()
+
+    def application(self) -> web.Application:
+        app = web.Application(client_max_size=64 << 20)
+        app.router.add_post("/v1/chat/completions", self._complete)
+        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        return app
+
+    def _wake_requests(self) -> None:
+        self._stepped.set()
+        self._stepped.clear()
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        fields, chat = decode_object(await request.read()) or {}, "chat" in request.path
+        if not fields.get(needed := "messages" if chat else "prompt"):
+            return _error(400, "BadRequestError", f"The body must be JSON with `{needed}`.")
+        prompt = describe(fields, prefix_chars=0)
+        if prompt.model not in (MODEL, None):
+            return _error(404, "NotFoundError", f"The model `{prompt.model}` does not exist.")
+        sequence = Sequence(prompt, prompt.max_tokens or 2 * len(_WORDS))
+        if prompt.tokens + sequence.output_tokens > MAX_MODEL_LEN:
+            limit = f"This model's maximum context length is {MAX_MODEL_LEN} tokens."
+            return _error(400, "BadRequestError", limit)
+        reply = _Reply(sequence, chat)
+        self._engine.submit(sequence)
+        try:
+            if prompt.stream:
+                options = fields.get("stream_options")
+                with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
+                return await self._stream(request, sequence, reply, with_usage)
+            while not sequence.over:
+                await self._stepped.wait()
+            return web.json_response(reply.whole())
+        finally:
+            self._engine.abort(sequence)
+
+    async def _stream(
+        self, request: web.Request, sequence: Sequence, reply: "_Reply", with_usage: bool
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        try:
+            await response.prepare(request)
+            for position in range(sequence.output_tokens):
+                while self._engine.generated(sequence) <= position:
+                    await self._stepped.wait()
+                await response.write(_event(reply.chunk(position)))
+            if with_usage:
+                await response.write(_event(reply.usage_chunk()))
+            await response.write_eof(b"data: [DONE]\n\n")
+        except ConnectionError:
+            pass  # The client has left.
+        return response
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _models(self, _: web.Request) -> web.Response:
+        card = {"id": MODEL, "object": "model", "created": int(self._started), "owned_by": "vllm"}
+        extras = {"root": MODEL, "parent": None, "max_model_len": MAX_MODEL_LEN}
+        return web.json_response({"object": "list", "data": [card | extras]})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        engine, cache = self._engine, self._engine.cache
+        model = f'{{engine="0",model_name="{MODEL}"}}'
+        blocks = f'num_gpu_blocks="{cache.capacity // _BLOCK_TOKENS}"'
+        config = (
+            f'{{block_size="{_BLOCK_TOKENS}",enable_prefix_caching="True",engine="0",{blocks}}}'
+        )
+        samples = [
+            ("process_start_time_seconds", "", self._started),
+            ("vllm:cache_config_info", config, 1),
+            ("vllm:num_requests_running", model, engine.running),
+            ("vllm:num_requests_waiting", model, len(engine.waiting)),
+            ("vllm:kv_cache_usage_perc", model, cache.pinned_tokens / cache.capacity),
+            ("vllm:prompt_tokens_total", model, engine.prompt_tokens),
+            ("vllm:generation_tokens_total", model, engine.generated_tokens),
+            ("vllm:prefix_cache_queries_total", model, engine.prompt_tokens),
+            ("vllm:prefix_cache_hits_total", model, engine.cached_tokens),
+        ]
+        lines = []
+        for name, labels, value in samples:
+            kind = "counter" if name.endswith("_total") else "gauge"
+            lines.append(f"# TYPE {name} {kind}\n{name}{labels} {float(value)}\n")
+        return web.Response(text="".join(lines))
+
+
+class _Reply:
+    """The bodies of one answer, in the shape of a chat completion or of a plain one."""
+
+    def __init__(self, sequence: Sequence, chat: bool) -> None:
+        self._sequence, self._chat = sequence, chat
+        self._id = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._finish_reason = "length" if sequence.prompt.max_tokens else "stop"
+
+    def whole(self) -> dict[str, Any]:
+        text = "".join(_WORDS[i % len(_WORDS)] for i in range(self._sequence.output_tokens))
+        message = {"role": "assistant", "content": text}
+        choice = self._choice({"message": message} if self._chat else {"text": text}, True)
+        return self._body("chat.completion", [choice]) | self._usage()
+
+    def chunk(self, position: int) -> dict[str, Any]:
+        text = _WORDS[position % len(_WORDS)]
+        delta = {"content": text} if position else {"role": "assistant", "content": text}
+        last = position == self._sequence.output_tokens - 1
+        choice = self._choice({"delta": delta} if self._chat else {"text": text}, last)
+        return self._body("chat.completion.chunk", [choice])
+
+    def usage_chunk(self) -> dict[str, Any]:
+        return self._body("chat.completion.chunk", []) | self._usage()
+
+    def _choice(self, content: dict[str, Any], last: bool) -> dict[str, Any]:
+        finish_reason = self._finish_reason if last else None
+        return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+    def _body(self, chat_kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        kind = chat_kind if self._chat else "text_completion"
+        head = {"id": self._id, "object": kind, "created": self._created, "model": MODEL}
+        return {**head, "choices": choices}
+
+    def _usage(self) -> dict[str, Any]:
+        prompt, output = self._sequence.prompt.tokens, self._sequence.output_tokens
+        usage = {
+            "prompt_tokens": prompt,
+            "total_tokens": prompt + output,
+            "completion_tokens": output,
+            "prompt_tokens_details": {"cached_tokens": self._sequence.cached_tokens},
+        }
+        return {"usage": usage}
+
+
+def _event(body: dict[str, Any]) -> bytes:
+    return b"data: %s\n\n" % msgspec.json.encode(body)
+
+
+def _error(status: int, kind: str, message: str) -> web.Response:
+    error = {"message": message, "type": kind, "param": None, "code": status}
+    return web.json_response({"error": error}, status=status)
