@@ -1,0 +1,1 @@
+"""One module for each `lbproxy` command: `add_arguments(parser)` and `run(args)`."""

@@ -1,0 +1,185 @@
+"""The spelling of backends and of their sources."""
+
+import ipaddress
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+
+from lbproxy.textfile import read_text
+from lbproxy.upstream.endpoint import Endpoint
+
+MAX_WEIGHT = 100
+MAX_RANKS = 1024
+_HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,62})(\.[a-z0-9_][a-z0-9_-]{0,62})*\.?")
+_KUBERNETES = re.compile(r"([a-z0-9-]+)(?:/([a-z0-9-]+))?:([a-z0-9-]+)/?")
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
+
+
+@dataclass(frozen=True)
+class Options:
+    weight: float = 1.0
+    ranks: int | None = None
+    models: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """One server."""
+
+    endpoint: Endpoint
+    options: Options
+
+    def __str__(self) -> str:
+        return self.endpoint.url
+
+
+@dataclass(frozen=True)
+class FileSource:
+    path: Path
+    options: Options
+
+    def __str__(self) -> str:
+        return f"file://{self.path}"
+
+
+@dataclass(frozen=True)
+class DnsSource:
+    endpoint: Endpoint
+    options: Options
+
+    def __str__(self) -> str:
+        return f"dns+{self.endpoint.url}"
+
+
+@dataclass(frozen=True)
+class KubernetesSource:
+    namespace: str
+    service: str | None
+    selector: str | None
+    port: str
+    """A number or a port's name."""
+    options: Options
+
+    def __str__(self) -> str:
+        if self.service:
+            return f"k8s://{self.namespace}/{self.service}:{self.port}"
+        return f"k8s://{self.namespace}:{self.port}?selector={quote(self.selector or '')}"
+
+
+Source = Target | FileSource | DnsSource | KubernetesSource
+
+
+def split_list(text: str) -> list[str]:
+    """Split a JSON array of strings, or text separated by commas, spaces or newlines."""
+    text = text.translate(_INVISIBLE).strip()
+    if not re.match(r"""\[\s*["'\]]""", text):  # `[::1]:8000` starts with a bracket too.
+        return [item.strip("\"'") for item in re.split(r"[\s,]+", text) if item.strip("\"'")]
+    try:
+        items = json.loads(text)
+    except ValueError:
+        items = None
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise ValueError("is not a valid JSON array of strings")
+    return [item.strip() for item in items if item.strip()]
+
+
+def parse_source(text: str) -> Source:
+    """Raise ValueError with a message that names the text and its fault."""
+    if "@" in text.partition("?")[0] and not text.startswith("file:"):
+        raise ValueError("an address holds credentials; use LBPROXY_BACKEND_API_KEY instead")
+    try:
+        return _parse(text, Options())
+    except ValueError as error:
+        raise ValueError(f"{text!r}: {error}") from None
+
+
+def parse_target(text: str, defaults: Options | None = None) -> Target:
+    if not isinstance(parse_source(text), Target):
+        raise ValueError(f"{text!r}: expected one backend, such as http://host:8000")
+    target = _parse(text, defaults or Options())
+    assert isinstance(target, Target)
+    return target
+
+
+def read_backend_file(source: FileSource) -> list[Target]:
+    targets = []
+    for number, line in enumerate(read_text(source.path).split("\n"), 1):
+        try:
+            for text in split_list(line.partition("#")[0]):
+                targets.append(parse_target(text, source.options))
+        except ValueError as error:
+            raise ValueError(f"{source.path}, line {number}: {error}") from None
+    return targets
+
+
+def _parse(text: str, defaults: Options) -> Source:
+    parts = urlsplit(text if "://" in text else f"//{text}")
+    query = parse_qsl(parts.query, keep_blank_values=True)
+    if parts.scheme == "k8s":
+        return _kubernetes(parts, query)
+    options = _options(query, defaults)
+    if parts.scheme == "file":
+        return FileSource(Path(unquote(parts.netloc + parts.path)), options)
+    if parts.scheme in ("dns+http", "dns+https"):
+        return DnsSource(_endpoint(parts), options)
+    if parts.scheme not in ("http", "https", ""):
+        raise ValueError("the scheme must be http, https, file, dns+http, dns+https or k8s")
+    return Target(_endpoint(parts), options)
+
+
+def _endpoint(parts: SplitResult) -> Endpoint:
+    try:
+        port = parts.port
+    except ValueError:
+        port = 0
+    if port == 0:
+        raise ValueError("the port must be a number from 1 to 65535")
+    if port is None and not parts.scheme:
+        raise ValueError("expected a URL or host:port")
+    try:
+        host = str(ipaddress.ip_address(parts.hostname or ""))
+    except ValueError:
+        host = (parts.hostname or "").encode("idna").decode()
+        if not _HOST_NAME.fullmatch(host):
+            raise ValueError("the host is no name or IP address") from None
+    tls = parts.scheme.endswith("https")
+    prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%:@+=~")
+    return Endpoint(host, port or (443 if tls else 80), tls, prefix)
+
+
+def _kubernetes(parts: SplitResult, query: list[tuple[str, str]]) -> KubernetesSource:
+    selector = ",".join(value for name, value in query if name == "selector" and value)
+    match = _KUBERNETES.fullmatch(parts.netloc + parts.path)
+    if not match or bool(match[2]) == bool(selector):
+        raise ValueError("expected k8s://namespace/service:port or k8s://namespace:port?selector=")
+    options = _options([pair for pair in query if pair[0] != "selector"], Options())
+    return KubernetesSource(match[1], match[2], selector or None, match[3], options)
+
+
+def _options(query: list[tuple[str, str]], defaults: Options) -> Options:
+    weight, ranks, models = defaults.weight, defaults.ranks, list(defaults.models)
+    for name, value in query:
+        match name.lower():
+            case "weight":
+                weight = _number(value)
+                if not 0 < weight <= MAX_WEIGHT:
+                    raise ValueError(f"weight must be a number above 0 and up to {MAX_WEIGHT}")
+            case "ranks":
+                if not (value.isdecimal() and 1 <= int(value) <= MAX_RANKS):
+                    raise ValueError(f"ranks must be a whole number from 1 to {MAX_RANKS}")
+                ranks = int(value) if int(value) > 1 else None
+            case "model" if value:
+                models.append(value)
+            case _:
+                raise ValueError(f"{name}={value} is none of weight=, ranks= and model=")
+    return Options(weight, ranks, tuple(models))
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

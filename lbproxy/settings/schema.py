@@ -1,0 +1,229 @@
+"""Every setting. The flags and docs/settings.md are made from this file."""
+
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, FilePath, PlainValidator, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from lbproxy.fleet.addresses import Source
+from lbproxy.routing.order import ORDERS
+from lbproxy.routing.policy import Policy
+from lbproxy.routing.strategies import ADAPTIVE_LOAD_SLACK, CACHE_BLIND, STRATEGIES
+from lbproxy.settings import values
+from lbproxy.settings.tenants import Tenant, read_tenants
+
+PREFIX = "LBPROXY_"
+SECRETS = ("api_keys", "backend_api_key", "admin_key", "redis_url")
+
+Seconds = Annotated[float, BeforeValidator(values.duration)]
+Bytes = Annotated[int, BeforeValidator(values.size)]
+Limit = Annotated[int, BeforeValidator(values.zero_if_off)]
+Secret = Annotated[str | None, PlainValidator(values.secret)]
+
+
+class SettingsError(Exception):
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__("\n".join(faults))
+        self.faults = faults
+
+
+def _setting(default: Any, meaning: str, shown: str | None = None, **limits: Any) -> Any:
+    """`shown` is the default as the docs give it, where the value itself would not do."""
+    return Field(default, description=meaning, title=shown or str(default), **limits)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        env_ignore_empty=True,
+        enable_decoding=False,
+        validate_default=False,
+        allow_inf_nan=False,
+        frozen=True,
+    )
+
+    backends: Annotated[tuple[Source, ...], PlainValidator(values.sources)] = _setting(
+        (),
+        "Backends or their sources, separated by commas, spaces or newlines, or as a JSON array.",
+        "required unless `ADMIN_KEY` is set",
+    )
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: int = _setting(8080, "The port to listen on.", ge=0, le=65535)
+    workers: int = _setting(1, "Processes that relay traffic behind the one port.", ge=1, le=256)
+
+    strategy: Annotated[str, PlainValidator(values.choice(STRATEGIES, "choose"))] = _setting(
+        "adaptive",
+        "Also `prefix-hash`, `least-load`, `round-robin`, `weighted-random` or "
+        "`package.module:Class`.",
+    )
+    mean_load_factor: Annotated[float, PlainValidator(values.load_factor)] = _setting(
+        1.25, "How far above the mean load a backend may be. `125` and `125%` mean the same."
+    )
+    min_load_threshold: Limit = _setting(0, "A floor under the load bound.", ge=0)
+    load_slack: float | None = _setting(
+        None,
+        "Requests added to the load bound.",
+        f"`{ADAPTIVE_LOAD_SLACK}` under `adaptive`, else `0`",
+        ge=0,
+    )
+    replication: int = _setting(256, "Ring points per backend of weight 1.", ge=1, le=10_000)
+    prefix_char_length: int = _setting(
+        256, "Characters of the first user turn in the key of `prefix-hash`.", ge=0
+    )
+
+    max_backend_inflight: Limit = _setting(
+        0, "A hard cap on each backend's open requests; the rest wait in the proxy.", "off", ge=0
+    )
+    prefill_budget: Limit = _setting(
+        0, "Uncached prompt tokens that a backend may have pending.", "off", ge=0
+    )
+    prefill_delay_factor: Annotated[float, BeforeValidator(values.zero_if_off)] = _setting(
+        0, "The pause between a decoding backend's prompt batches, as a share of its last prefill."
+    )
+    max_queue: int = _setting(10_000, "Requests that may wait; more get 429.", ge=0)
+    queue_timeout: Seconds = _setting(60, "How long a request may wait before it gets 503.", gt=0)
+    queue_order: Annotated[str, PlainValidator(values.choice(ORDERS, "place"))] = _setting(
+        "first-come", "The order within a tenant. Also `shortest-first` or `package.module:Class`."
+    )
+    tenants_file: Annotated[dict[str, Tenant] | None, PlainValidator(read_tenants)] = _setting(
+        None, "A TOML file of tenants' weights and the best priority each may claim.", "none"
+    )
+    no_backend_wait: Seconds = _setting(
+        0, "How long a request waits while no backend is up. Above 0, `/ready` needs no backend."
+    )
+
+    health_interval: Seconds = _setting(
+        2, "The time between probes. Also paces the refresh of models, files and DNS.", gt=0
+    )
+    connect_timeout: Seconds = _setting(2, "How long connecting to a backend may take.", gt=0)
+    stall_timeout: Seconds = _setting(
+        120, "How long a backend with open requests may go without a token. 0 is off."
+    )
+    request_timeout: Seconds = _setting(0, "A limit on a request's total time.", "off")
+    stream_keepalive: Seconds = _setting(
+        0, "Sends an SSE comment after this much silence, for an ingress with an idle limit.", "off"
+    )
+    drain_timeout: Seconds = _setting(300, "How long open requests get after SIGTERM.")
+    client_timeout: Seconds = _setting(
+        30, "How long a client may stop sending its body, or stop reading its answer.", gt=0
+    )
+    idle_timeout: Seconds = _setting(
+        75, "How long a connection may take to send its next request's headers.", gt=0
+    )
+    max_body_size: Bytes = _setting(64 << 20, "A larger request body gets 413.", "`64MiB`", gt=0)
+    max_buffer_size: Bytes = _setting(
+        1 << 30,
+        "The request bodies held at once, beyond which requests get 503. The queue may fill half.",
+        "`1GiB`",
+        gt=0,
+    )
+
+    api_keys: Annotated[dict[str, str | None], PlainValidator(values.api_keys)] = _setting(
+        {}, "Callers' keys, each `key` or `tenant:key`, separated by commas.", "none", repr=False
+    )
+    backend_api_key: Secret = _setting(
+        None, "Sent to backends in place of the caller's key, and on probes.", "none", repr=False
+    )
+    admin_key: Secret = _setting(
+        None,
+        "Needed for changes through `/admin`, and for its data once any key is set.",
+        "none",
+        repr=False,
+    )
+    backend_ca_file: Annotated[Path | None, PlainValidator(values.ca_file)] = _setting(
+        None, "A private CA to trust for `https://` backends, beside the system's.", "none"
+    )
+    tls_cert_file: FilePath | None = _setting(None, "Serve HTTPS with this PEM chain.", "none")
+    tls_key_file: FilePath | None = _setting(None, "Its key, if in a file of its own.", "none")
+    cors_origins: Annotated[tuple[str, ...], PlainValidator(values.words)] = _setting(
+        (), "Origins whose pages may call the API, or `*`.", "none"
+    )
+    extra_routes: Annotated[tuple[str, ...], PlainValidator(values.routes)] = _setting(
+        (), "More paths to forward; a final `*` matches any rest.", "none"
+    )
+    hide_placement: bool = _setting(
+        False, "Leaves out the `x-lbproxy-backend` and `x-lbproxy-reason` headers.", "`false`"
+    )
+
+    redis_url: Annotated[str | None, PlainValidator(values.redis_url)] = _setting(
+        None, "Shares load and placements between replicas.", "none", repr=False
+    )
+    trace_file: Path | None = _setting(
+        None, "Appends each request's hashes, sizes and time here, for `lbproxy simulate`.", "none"
+    )
+    log_level: Annotated[str, PlainValidator(values.log_level)] = _setting(
+        "info", "`warning` leaves out the line per request. Also `debug` or `error`."
+    )
+    log_format: Annotated[str, PlainValidator(values.choice(("text", "json")))] = _setting(
+        "text", "Or `json`."
+    )
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *others: PydanticBaseSettingsSource,
+        **named: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `load_settings` layers the sources, and cleans each first.
+
+    @classmethod
+    def from_values(cls, given: Mapping[str, Any]) -> Self:
+        """Validate values given by field name, whatever the environment holds."""
+        try:
+            settings = cls(**given)
+        except ValidationError as error:
+            raise SettingsError([_fault(each) for each in error.errors()]) from None
+        if faults := settings._conflicts():
+            raise SettingsError(faults)
+        return settings
+
+    def _conflicts(self) -> list[str]:
+        faults = []
+        if self.max_body_size > self.max_buffer_size // self.workers:
+            faults.append(
+                f"{PREFIX}MAX_BUFFER_SIZE: must hold one {PREFIX}MAX_BODY_SIZE for each worker"
+            )
+        if self.tls_key_file and not self.tls_cert_file:
+            faults.append(f"{PREFIX}TLS_KEY_FILE: needs {PREFIX}TLS_CERT_FILE")
+        try:
+            self.server_tls()
+        except OSError as error:
+            faults.append(f"{PREFIX}TLS_CERT_FILE: cannot load it with its key: {error}")
+        return faults
+
+    def server_tls(self) -> ssl.SSLContext | None:
+        if self.tls_cert_file is None:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(self.tls_cert_file, self.tls_key_file, password="")
+        return context
+
+    def policy(self) -> Policy:
+        default_slack = ADAPTIVE_LOAD_SLACK if self.strategy == "adaptive" else 0
+        return Policy(
+            mean_load_factor=self.mean_load_factor,
+            min_load_threshold=self.min_load_threshold,
+            load_slack=default_slack if self.load_slack is None else self.load_slack,
+            replication=self.replication,
+            max_backend_inflight=self.max_backend_inflight or None,
+            prefill_budget=self.prefill_budget or None,
+            prefill_delay_factor=self.prefill_delay_factor,
+            max_queue=self.max_queue,
+            max_queue_bytes=max(self.max_body_size, self.max_buffer_size // 2),
+            queue_timeout=self.queue_timeout,
+            no_backend_wait=self.no_backend_wait,
+            waits_for_cache=self.strategy not in CACHE_BLIND,
+        )
+
+
+def _fault(error: Mapping[str, Any]) -> str:
+    name = str(error["loc"][0])
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if name not in (*SECRETS, "backends"):  # A backend's fault quotes its own entry.
+        message += f" (got {error['input']!r})"
+    return f"{PREFIX}{name.upper()}: {' '.join(message.split())}"

@@ -1,0 +1,136 @@
+"""One connection to a backend.
+
+After `send`, the listener hears `on_head`, any number of `on_data`, then `on_end`; or, at any
+point, `on_break`. It hears nothing after either of those two, or after `abort`.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol, cast
+
+import httptools
+
+MAX_HEAD_BYTES = 64 << 10
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Listener(Protocol):
+    def on_head(self, status: int, headers: Headers) -> None:
+        """Header names are in lower case."""
+
+    def on_data(self, data: bytes) -> None: ...
+
+    def on_end(self) -> None: ...
+
+    def on_break(self, stale: bool) -> None:
+        """`stale`: a reused connection closed unanswered, as one does that has idled out."""
+
+
+class Connection(asyncio.Protocol):
+    __slots__ = (
+        *("_answered", "_bodiless", "_framed", "_head_bytes", "_headers", "_listener", "_parser"),
+        *("_on_idle", "_reused", "idle_since", "transport"),
+    )
+
+    def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
+        self.idle_since = 0.0
+        self._on_idle = on_idle
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._listener: Listener | None = None
+        self._headers: Headers | None = None  # None outside a head; trailers are dropped.
+        self._head_bytes = 0
+        self._reused = self._answered = self._bodiless = self._framed = False
+
+    @property
+    def framed(self) -> bool:
+        """False if only the close marks this reply's end, so that a cut looks the same."""
+        return self._framed
+
+    def send(self, head: bytes, body: bytes, listener: Listener) -> None:
+        self._listener, self._answered, self._framed = listener, False, True
+        self._bodiless = head.startswith(b"HEAD ")
+        self.transport.writelines((head, body))
+
+    def abort(self) -> None:
+        """Close at once; this is what stops vLLM's generation."""
+        self._listener = None
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        assert self._parser is not None
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError:
+            self._break()
+            raise  # Our own fault: let the event loop log it.
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._answered = True
+            self._break()
+        if self._headers is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._break()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._parser = None  # It refers back to us; without the cycle we are freed at once.
+        if self._listener and not self._framed and exc is None:
+            listener, self._listener = self._listener, None
+            listener.on_end()
+        else:
+            self._break()
+
+    def _break(self) -> None:
+        listener = self._listener
+        self.abort()
+        if listener:
+            listener.on_break(self._reused and not self._answered)
+
+    # httptools calls the methods below.
+
+    def on_message_begin(self) -> None:
+        if self._listener is None:
+            self.abort()  # Nobody asked: it would be taken for the next request's reply.
+        self._answered, self._headers, self._head_bytes = True, [], 0
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._headers is not None:
+            self._headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None and self._headers is not None
+        headers, self._headers = self._headers, None
+        status = self._parser.get_status_code()
+        if status < 200 or self._listener is None:
+            return
+        self._framed = status in (204, 304)
+        for name, value in headers:
+            if name == b"content-length" or (
+                name == b"transfer-encoding" and value.lower().rstrip().endswith(b"chunked")
+            ):
+                self._framed = True
+        self._listener.on_head(status, headers)
+        if self._bodiless and (listener := self._listener):
+            self.abort()  # The parser cannot be told that no body follows.
+            listener.on_end()
+
+    def on_body(self, data: bytes) -> None:
+        if self._listener is not None:
+            self._listener.on_data(data)
+
+    def on_message_complete(self) -> None:
+        assert self._parser is not None
+        listener = self._listener
+        if listener is None or self._parser.get_status_code() < 200:
+            return
+        # A reply that came before the request was sent whole leaves the connection out of step.
+        if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
+            self._listener, self._reused = None, True
+            self.transport.resume_reading()
+            self._on_idle(self)
+        else:
+            self.abort()
+        listener.on_end()

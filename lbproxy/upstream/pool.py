@@ -1,0 +1,179 @@
+"""Keeps connections to backends open between requests."""
+
+import asyncio
+import errno
+import ssl
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+from lbproxy.upstream.connection import Connection, Headers
+from lbproxy.upstream.endpoint import Endpoint
+
+IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5 s, unannounced.
+MAX_FETCH_BYTES = 32 << 20
+_LOCAL_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Unreachable(ConnectionError):
+    """No connection could be made."""
+
+
+class Exhausted(OSError):
+    """This machine has no descriptor or memory for a connection. The backend is not at fault."""
+
+
+class Page(NamedTuple):
+    status: int
+    body: bytes
+
+
+class Origin:
+    """One backend's idle connections, and the parts of a request that never change for it."""
+
+    __slots__ = ("_loop", "_pool", "endpoint", "head_lines", "idle", "name", "prefix")
+
+    def __init__(self, endpoint: Endpoint, pool: "Pool") -> None:
+        self.endpoint, self.name = endpoint, endpoint.name
+        self.prefix, self.head_lines = endpoint.prefix.encode(), endpoint.head_lines()
+        self.idle: deque[Connection] = deque()
+        self._pool, self._loop = pool, asyncio.get_running_loop()
+
+    def head(self, method: bytes, target: bytes, header_lines: bytes) -> bytes:
+        parts = (method, self.prefix, target, self.head_lines, header_lines)
+        return b"%b %b%b HTTP/1.1\r\n%b%b\r\n" % parts
+
+    def reuse(self) -> Connection | None:
+        """The latest idle connection: that lets the older ones expire after a burst."""
+        while self.idle:
+            connection = self.idle.pop()
+            fresh = self._loop.time() - connection.idle_since < IDLE_SECONDS
+            if fresh and not connection.transport.is_closing():
+                return connection
+            connection.abort()
+        return None
+
+    async def connect(self) -> Connection:
+        endpoint, pool = self.endpoint, self._pool
+        try:
+            async with asyncio.timeout(pool.connect_timeout):
+                _, connection = await self._loop.create_connection(
+                    lambda: Connection(self._park),
+                    endpoint.host,
+                    endpoint.port,
+                    ssl=pool.tls_context() if endpoint.tls else None,
+                    server_hostname=endpoint.server_name if endpoint.tls else None,
+                )
+        except OSError as error:
+            if error.errno in _LOCAL_ERRORS or _out_of_descriptors():
+                raise Exhausted(str(error)) from error
+            raise Unreachable(str(error) or "the connection timed out") from error
+        return connection
+
+    def _park(self, connection: Connection) -> None:
+        connection.idle_since = self._loop.time()
+        self._pool.origin(self.endpoint).idle.append(connection)  # A sweep may have dropped us.
+
+
+class Pool:
+    def __init__(self, connect_timeout: float, ca_file: Path | None = None) -> None:
+        self.connect_timeout = connect_timeout
+        self._ca_file = ca_file
+        self._tls: ssl.SSLContext | None = None
+        self._origins: dict[Endpoint, Origin] = {}
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    def origin(self, endpoint: Endpoint) -> Origin:
+        if (origin := self._origins.get(endpoint)) is None:
+            origin = self._origins[endpoint] = Origin(endpoint, self)
+            if self._sweeper is None:
+                self._sweep_later()
+        return origin
+
+    def tls_context(self) -> ssl.SSLContext:
+        if self._tls is None:
+            self._tls = ssl.create_default_context()
+            if self._ca_file:
+                self._tls.load_verify_locations(self._ca_file)
+        return self._tls
+
+    async def fetch(
+        self, endpoint: Endpoint, path: str, header_lines: bytes, timeout: float, body: bytes = b""
+    ) -> Page:
+        """GET a page, or POST a JSON body. Raises OSError: TimeoutError if it goes unanswered."""
+        origin = self.origin(endpoint)
+        if body:
+            header_lines += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+        head = origin.head(b"POST" if body else b"GET", path.encode(), header_lines)
+        connection = origin.reuse()
+        while True:
+            connection, reader = connection or await origin.connect(), _PageReader()
+            connection.send(head, body, reader)
+            try:
+                async with asyncio.timeout(timeout):
+                    if page := await reader.page:
+                        return page
+            finally:
+                if not reader.ended:
+                    connection.abort()
+            connection = None
+
+    def close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+            self._sweeper = None
+        self._expire(float("inf"))
+
+    def _sweep_later(self) -> None:
+        self._sweeper = asyncio.get_running_loop().call_later(1, self._sweep)
+
+    def _sweep(self) -> None:
+        self._sweeper = None
+        self._expire(asyncio.get_running_loop().time() - IDLE_SECONDS)
+        if self._origins:
+            self._sweep_later()
+
+    def _expire(self, before: float) -> None:
+        for endpoint, origin in list(self._origins.items()):
+            while origin.idle and origin.idle[0].idle_since <= before:
+                origin.idle.popleft().abort()
+            if not origin.idle:
+                del self._origins[endpoint]
+
+
+class _PageReader:
+    def __init__(self) -> None:
+        self.page: asyncio.Future[Page | None] = asyncio.get_running_loop().create_future()
+        """None if the connection was stale."""
+        self.ended = False
+        self._status, self._body = 0, bytearray()
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status = status
+
+    def on_data(self, data: bytes) -> None:
+        self._body += data
+        if len(self._body) > MAX_FETCH_BYTES and not self.page.done():
+            self.page.set_exception(ConnectionError("the answer is too large"))
+
+    def on_end(self) -> None:
+        self.ended = True
+        if not self.page.done():
+            self.page.set_result(Page(self._status, bytes(self._body)))
+
+    def on_break(self, stale: bool) -> None:
+        if self.page.done():
+            return
+        if stale:
+            self.page.set_result(None)
+        else:
+            self.page.set_exception(ConnectionError("the connection closed without an answer"))
+
+
+def _out_of_descriptors() -> bool:
+    """Name look-ups and multi-address connects hide that cause behind errors of their own."""
+    try:
+        with open("/dev/null"):
+            return False
+    except OSError as error:
+        return error.errno in _LOCAL_ERRORS
