@@ -68,6 +68,11 @@ class TraceLog:
             log.warning("Requests are missing from the trace log %s: %s", self._path, cause)
 
 
+def tenant_label(tenant: str) -> str:
+    """How the log names a tenant, whose own name may come from a client."""
+    return f"{hash_text(tenant):016x}"
+
+
 def _ends_within_a_line(path: Path) -> bool:
     if not path.is_file() or not path.stat().st_size:
         return False
@@ -84,7 +89,7 @@ def _encode(prompt: Prompt, arrived_at: float, output_tokens: int) -> bytes:
         "output_tokens": output_tokens,
         "stream": prompt.stream,
         "priority": prompt.priority,
-        "tenant": _hex(hash_text(prompt.tenant)),
+        "tenant": tenant_label(prompt.tenant),
         "affinity": _hex(prompt.affinity),
         "prefix_key": _hex(prompt.prefix_key),
         "blocks": [_hex(block) for block in prompt.blocks],

@@ -29,7 +29,7 @@ class Candidates:
     """
 
     __slots__ = (
-        *("_load_per_weight", "_policy", "_ring", "backends", "first", "index", "match"),
+        *("_policy", "backends", "first", "group", "index", "load_per_weight", "match", "ring"),
         *("scores", "steps"),
     )
 
@@ -48,12 +48,12 @@ class Candidates:
         self.first: Backend | None = None  # Where the ring pointed, before the bound had its say.
         self.steps = 0  # Backends passed on the ring before one was within the bound.
         self.scores: dict[Backend, float] | None = None  # Collected only for an explanation.
-        self._policy, self._ring = policy, ring
-        self._load_per_weight = policy.load_per_weight(group)
+        self._policy, self.ring, self.group = policy, ring, group
+        self.load_per_weight = policy.load_per_weight(group)
 
     def within_bound(self, backend: Backend) -> bool:
         # `load`, not `load + 1`: below one request per backend, nobody would meet that bound.
-        load, share = backend.load, self._load_per_weight * backend.weight
+        load, share = backend.load, self.load_per_weight * backend.weight
         return load <= share or load <= self._policy.bound(backend, share)
 
     def on_ring(self, key: int) -> Iterator[Backend]:
@@ -62,7 +62,7 @@ class Candidates:
         If none is within it, yield the least loaded alone.
         """
         found = False
-        for backend in self._ring.walk(key, self.backends):
+        for backend in self.ring.walk(key, self.backends):
             self.first = self.first or backend
             if self.within_bound(backend):
                 found = True

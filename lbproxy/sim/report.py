@@ -1,0 +1,82 @@
+"""Shows the figures of several simulations side by side, as a table or as a chart."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+"""One simulation's figures, with its `label`."""
+
+_MAX_TENANT_ROWS = 5
+
+
+class ChartError(Exception):
+    pass
+
+
+class _Column(NamedTuple):
+    key: str
+    title: str
+    scale: float
+    format: str
+
+    def cell(self, row: Row) -> str:
+        return self.format.format(row[self.key] * self.scale) if self.key in row else ""
+
+
+_COLUMNS = (
+    _Column("hit_rate", "hit rate", 100, "{:.1f}%"),
+    _Column("ttft_mean", "TTFT mean", 1000, "{:,.0f} ms"),
+    _Column("ttft_p50", "TTFT p50", 1000, "{:,.0f} ms"),
+    _Column("ttft_p99", "TTFT p99", 1000, "{:,.0f} ms"),
+    _Column("itl_mean", "ITL mean", 1000, "{:.1f} ms"),
+    _Column("itl_p99", "ITL p99", 1000, "{:.0f} ms"),
+    _Column("throughput", "req/s", 1, "{:.1f}"),
+    _Column("top_share", "top share", 100, "{:.1f}%"),
+    _Column("peak_inflight", "peak open", 1, "{:,}"),
+)
+_REFUSED = _Column("refused", "refused", 1, "{:,}")
+_CHARTED = ("hit_rate", "ttft_mean", "ttft_p99", "itl_mean", "top_share", "peak_inflight")
+
+
+def table(rows: list[Row]) -> str:
+    columns = (*_COLUMNS, _REFUSED) if any(row["refused"] for row in rows) else _COLUMNS
+    lines = [["strategy", *(column.title for column in columns)]]
+    for row in rows:
+        lines.append([row["label"], *(column.cell(row) for column in columns)])
+        if 1 < len(row["tenants"]) <= _MAX_TENANT_ROWS:
+            for name, tenant in row["tenants"].items():
+                lines.append([f"  {name}", *(column.cell(tenant) for column in columns)])
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for label, *cells in lines
+    )
+
+
+def check_chart(path: Path) -> None:
+    """Raise `ChartError` now, rather than after the simulations, if `draw` cannot work."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise ChartError("needs matplotlib: install lbproxy's `chart` extra") from None
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ChartError(f"{path} should end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ChartError(f"there is no folder {path.parent}")
+
+
+def draw(rows: list[Row], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 1.8 + 0.6 * len(rows)), layout="constrained")
+    figure.suptitle(title)
+    columns = [column for column in _COLUMNS if column.key in _CHARTED]
+    for axes, column in zip(figure.subplots(2, 3, sharey=True).flat, columns, strict=True):
+        values = [row.get(column.key, 0) for row in rows]
+        bars = axes.barh(range(len(rows)), values, color=[f"C{n}" for n in range(len(rows))])
+        axes.bar_label(bars, [column.cell(row) for row in rows], padding=3)
+        axes.set_title(column.title, loc="left")
+        axes.set_yticks(range(len(rows)), [row["label"] for row in rows])
+        axes.set(xticks=[], xlim=(0, 1.3 * max(values) or 1), ylim=(len(rows) - 0.5, -0.5))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path)
