@@ -20,6 +20,7 @@ BLOCK_TOKENS = BLOCK_BYTES // BYTES_PER_TOKEN
 MEDIA_TOKENS = 512
 MAX_BLOCKS = 4096
 MAX_PARTS = 8192
+MAX_NAME_CHARS = 1024
 
 _TEMPLATE_FIELDS = ("cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort")
 _CONTEXT_FIELDS = ("tools", "documents")
@@ -44,7 +45,7 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
     """Describe a decoded body. A field of the wrong type is the backend's to refuse."""
     model, priority = fields.get("model"), fields.get("priority")
     prompt = Prompt(
-        model=model if isinstance(model, str) and model else None,
+        model=_clean_name(model) if isinstance(model, str) and model else None,
         stream=fields.get("stream") is True,
         priority=priority if isinstance(priority, int) else 0,
     )
@@ -69,6 +70,11 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
 
 def hash_text(text: str, seed: int = 0) -> int:
     return xxh3(text.encode("utf-8", "surrogatepass"), seed)
+
+
+def _clean_name(name: str) -> str:
+    """The name goes into logs and messages, which take neither megabytes nor lone surrogates."""
+    return name[:MAX_NAME_CHARS].encode(errors="replace").decode()
 
 
 def _canonical(value: Any) -> bytes:

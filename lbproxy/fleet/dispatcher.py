@@ -1,0 +1,211 @@
+"""Takes each request to a backend, and decides whether it may move when that one fails.
+
+    The attempt ended with            The request moves
+    no connection                     always
+    a 404 from an unlisted backend    always
+    a drop, 429 or 5xx; no output     within the retry budget, or if the backend is found dead
+    an error event without a code     the same, but only once
+    a stall; no output                once
+    anything after output began       never
+
+Of the backends that were sent the request and might have served it, there are at most three.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Protocol
+
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.health import State
+from lbproxy.fleet.member import Member
+from lbproxy.fleet.retries import RetryBudget
+from lbproxy.fleet.seam import Activity, Ask, Grant, Outcome, Record
+from lbproxy.fleet.stalls import StallJudge
+from lbproxy.fleet.stored import StoredResponses
+from lbproxy.routing.backend import Backend, Standing
+from lbproxy.routing.lease import Lease
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.queue import Waiter
+from lbproxy.routing.refusal import Refusal, no_backend
+
+MAX_BACKENDS = 3
+MAX_ATTEMPTS = 16  # Bounds the attempts that are free, too.
+_FREE = (Outcome.UNREACHABLE, Outcome.WRONG_MODEL)
+_ONCE = (Outcome.STALLED, Outcome.UNCLEAR)
+_SUSPICIOUS = (Outcome.DROPPED, Outcome.ERROR, Outcome.UNCLEAR)
+
+
+class Observer(Protocol):
+    def placed(self, prompt: Prompt, lease: Lease, after: Outcome | None) -> None:
+        """`after` is the failure that this placement follows, if it is a retry."""
+
+    def finished(self, prompt: Prompt | None, record: Record) -> None: ...
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, stall_timeout: float) -> None:
+        self.fleet, self.scheduler = fleet, fleet.scheduler
+        self.loop = asyncio.get_running_loop()
+        self.observers: list[Observer] = []
+        self.budget = RetryBudget(self.loop.time)
+        self.stored = StoredResponses(fleet)
+        self._stalls = StallJudge(fleet, stall_timeout)
+
+    def ticket(self, ask: Ask) -> "LocalTicket":
+        return LocalTicket(self, ask)
+
+    def refused(self, record: Record) -> None:
+        for observer in self.observers:
+            observer.finished(None, record)
+
+    def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
+        self._stalls.report(activity, reporter)
+
+
+class LocalTicket:
+    __slots__ = (
+        *("_ask", "_dispatcher", "_failures", "_lease", "_member", "_only", "_spent", "_waiter"),
+    )
+
+    def __init__(self, dispatcher: Dispatcher, ask: Ask) -> None:
+        self._dispatcher, self._ask = dispatcher, ask
+        self._failures: list[tuple[Member, Outcome]] = []
+        self._lease: Lease | None = None
+        self._member: Member | None = None
+        self._only: list[Backend] | None = None
+        self._waiter: Waiter | None = None
+        self._spent = 0
+
+    async def acquire(self) -> Grant:
+        dispatcher, ask, prompt = self._dispatcher, self._ask, self._ask.prompt
+        tried: set[Backend] | tuple[()] = ()
+        if self._failures:
+            tried = self._tried()
+            await self._earn_retry(tried)
+        else:
+            dispatcher.budget.note_request()
+            if ask.stored_id is not None or prompt.model not in dispatcher.fleet.catalog.named:
+                await self._look_up()
+        if lease := dispatcher.scheduler.place(prompt, tried, self._only):
+            return self._take(lease)
+        answer: asyncio.Future[Grant | Refusal] = dispatcher.loop.create_future()
+
+        def deliver(result: Lease | Refusal) -> None:
+            # The ticket owns the lease from here on, even if its handler is already cancelled.
+            grant = self._take(result) if isinstance(result, Lease) else result
+            if not answer.done():
+                answer.set_result(grant)
+
+        self._waiter = dispatcher.scheduler.hold(prompt, deliver, tried, self._only)
+        result = await answer
+        self._waiter = None
+        if isinstance(result, Refusal):
+            raise result
+        return result
+
+    def first_token(self) -> None:
+        if self._lease:
+            self._lease.first_token()
+            self._served()
+
+    def release(self, outcome: Outcome) -> None:
+        lease, member, self._lease = self._lease, self._member, None
+        if lease is None or member is None:
+            return
+        if outcome is Outcome.SERVED:
+            if not self._ask.prompt.stream:  # A stream gave its proof with its first token.
+                self._served()
+        elif outcome is not Outcome.PASSED and outcome is not Outcome.LEFT:
+            self._failed(member, outcome)  # First, or the freed slot would go to a queued request.
+        lease.release()
+        if member.health.state is State.TRIAL:
+            member.sync()
+
+    def close(self, record: Record) -> None:
+        dispatcher = self._dispatcher
+        if self._waiter:
+            dispatcher.scheduler.cancel(self._waiter)
+            self._waiter = None
+        self.release(Outcome.LEFT)
+        if self._failures:
+            self._settle(served=False)
+        if record.stored_id and record.backend:
+            dispatcher.stored.remember(record.stored_id, record.backend)
+        for observer in dispatcher.observers:
+            observer.finished(self._ask.prompt, record)
+
+    async def _look_up(self) -> None:
+        ask, catalog = self._ask, self._dispatcher.fleet.catalog
+        if ask.stored_id is not None:
+            self._member = await self._dispatcher.stored.holder(ask.stored_id, ask.credentials)
+        if self._member:
+            self._only = [self._member.backend]
+        elif ask.lacks_model:
+            catalog.require_single_base()
+        elif ask.prompt.model is not None and ask.prompt.model not in catalog.named:
+            await catalog.require(ask.prompt.model)
+
+    def _take(self, lease: Lease) -> Grant:
+        backend = lease.backend
+        member = self._dispatcher.fleet.by_name[backend.name]
+        self._lease, self._member = lease, member
+        after = self._failures[-1][1] if self._failures else None
+        for observer in self._dispatcher.observers:
+            observer.placed(self._ask.prompt, lease, after)
+        unlisted = backend.models is None and self._ask.prompt.model is not None
+        return Grant(member.endpoint, lease.reason, unlisted)
+
+    def _tried(self) -> set[Backend]:
+        tried = {member.backend for member, _ in self._failures}
+        roster, model = self._dispatcher.scheduler.roster, self._ask.prompt.model
+        if self._failures[-1][1] is Outcome.WRONG_MODEL and model and roster.is_listed(model):
+            tried.update(backend for backend in roster if backend.presumed)
+        return tried
+
+    async def _earn_retry(self, tried: set[Backend]) -> None:
+        dispatcher, (member, last) = self._dispatcher, self._failures[-1]
+        outcomes = [outcome for _, outcome in self._failures]
+        if (
+            len(outcomes) >= MAX_ATTEMPTS
+            or sum(outcome not in _FREE for outcome in outcomes) >= MAX_BACKENDS
+            or (last in _ONCE and outcomes.count(last) > 1)
+        ):
+            raise no_backend()
+        if last in _FREE or last is Outcome.STALLED or member.health.standing is Standing.OUT:
+            return
+        if all(backend in tried for backend in dispatcher.scheduler.roster):
+            raise no_backend()
+        if dispatcher.budget.spend():
+            self._spent += 1
+            return
+        if last is not Outcome.BUSY:
+            await asyncio.shield(dispatcher.fleet.prober.probe_soon(member))
+        if member.health.state is not State.DOWN:
+            raise no_backend()
+
+    def _served(self) -> None:
+        member = self._member
+        assert member is not None
+        if self._ask.prompt.blocks:  # A dead engine still tokenizes.
+            member.last_token = self._dispatcher.loop.time()
+            if member.health.served():
+                member.sync()
+        if self._failures:
+            self._dispatcher.budget.refund(self._spent)
+            self._settle(served=True)
+
+    def _failed(self, member: Member, outcome: Outcome) -> None:
+        self._failures.append((member, outcome))
+        if outcome is Outcome.UNREACHABLE:
+            member.health.refused("a connection could not be made")
+        elif outcome in _SUSPICIOUS:
+            member.health.doubt(self)
+        if outcome in (Outcome.UNREACHABLE, Outcome.DROPPED, Outcome.CUT):
+            self._dispatcher.fleet.prober.probe_soon(member)
+        member.sync()
+
+    def _settle(self, *, served: bool) -> None:
+        failures, self._failures, self._spent = self._failures, [], 0
+        for member, _ in failures:
+            member.health.settle(self, served, self._dispatcher.loop.time())
+            member.sync()

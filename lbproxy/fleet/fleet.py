@@ -1,0 +1,207 @@
+"""Keeps the scheduler's backends equal to what the sources and the admin ask for."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from lbproxy.fleet.addresses import Options, Target
+from lbproxy.fleet.catalog import Catalog
+from lbproxy.fleet.health import Health, State
+from lbproxy.fleet.member import Member
+from lbproxy.fleet.prober import Prober
+from lbproxy.routing.backend import Standing
+from lbproxy.routing.scheduler import Scheduler
+from lbproxy.upstream.endpoint import Endpoint
+from lbproxy.upstream.pool import Pool
+
+log = logging.getLogger(__name__)
+
+SETTLE_SECONDS = 2.0  # The longest that a change waits for its new backends' first probes.
+EASE_SECONDS = 30
+EASE_START = 0.1
+_RING_BATCH = 4  # Backends put on or taken off the ring between two turns of the event loop.
+_ADMIN = "admin"
+
+T = TypeVar("T")
+
+
+class Fleet:
+    def __init__(
+        self, scheduler: Scheduler, pool: Pool, credentials: bytes, health_interval: float
+    ) -> None:
+        self.scheduler = scheduler
+        self.members: dict[Endpoint, Member] = {}
+        self.prober = Prober(pool, credentials, health_interval, self._forget, self._on_sleep)
+        self.catalog = Catalog(self.members.values(), self.prober)
+        self.abandon_listeners: list[Callable[[str, bool], None]] = []
+        """Each hears a backend's name, and whether to give up its begun streams as well."""
+        # Holds a removed member while a request does, so that a rejoin finds its counts.
+        self.by_name: WeakValueDictionary[str, Member] = WeakValueDictionary()
+        self._listings: dict[object, list[Target]] = {_ADMIN: []}
+        self._removed: set[str] = set()
+        self._drained: set[str] = set()
+        self._followers: dict[Member, asyncio.Task[None]] = {}
+        self._changing = asyncio.Lock()
+
+    async def update(self, listings: dict[object, list[Target]], *, at_start: bool = False) -> None:
+        """Take these sources' latest lists."""
+        self._listings |= listings
+        async with self._changing:
+            await self._reconcile(at_start)
+
+    async def add(self, target: Target) -> None:
+        self._removed.discard(target.endpoint.url)
+        others = [t for t in self._listings[_ADMIN] if t.endpoint != target.endpoint]
+        await self.update({_ADMIN: [*others, target]})
+
+    async def remove(self, url: str) -> None:
+        self._removed.add(url)
+        self._drained.discard(url)
+        await self.update({})
+
+    def set_drained(self, url: str, drained: bool) -> None:
+        (self._drained.add if drained else self._drained.discard)(url)
+        for member in self.at(url):
+            member.drained = drained
+            member.sync()
+
+    def at(self, url: str) -> list[Member]:
+        return [member for member in self.members.values() if member.endpoint.url == url]
+
+    def is_up(self, member: Member) -> bool:
+        """Whether it takes requests: it is fit, or it is the last resort of one of its models."""
+        backend = member.backend
+        if backend.standing is not Standing.RESERVE:
+            return backend.standing is not Standing.OUT
+        if member.health.state in (State.UP, State.TRIAL):
+            return True
+        models: Iterable[str | None] = backend.models or (None,)
+        return not all(self.scheduler.roster.group(model).members for model in models)
+
+    def bound(self, member: Member) -> float | None:
+        """Its present load bound, among the backends of its first model; None while it is unfit."""
+        backend, policy = member.backend, self.scheduler.policy
+        group = self.scheduler.roster.group(next(iter(member.cards or member.options.models), None))
+        if backend not in group.members:
+            return None
+        return policy.bound(backend, policy.load_per_weight(group) * backend.weight)
+
+    def abandon(self, member: Member, *, begun_too: bool) -> None:
+        for listener in self.abandon_listeners:
+            listener(member.name, begun_too)
+
+    async def close(self) -> None:
+        for task in self._followers.values():
+            task.cancel()
+        await asyncio.gather(*self._followers.values(), return_exceptions=True)
+        self.prober.pool.close()
+
+    def _wanted(self) -> dict[Endpoint, Options]:
+        wanted: dict[Endpoint, Options] = {}
+        for targets in self._listings.values():
+            for target in targets:
+                endpoint, options = target.endpoint, target.options
+                if self._removed and endpoint.url in self._removed:
+                    continue
+                if options.ranks is None:
+                    wanted.setdefault(endpoint, options)
+                for rank in range(options.ranks or 0):
+                    wanted.setdefault(msgspec.structs.replace(endpoint, rank=rank), options)
+        by_name = {endpoint.name: endpoint for endpoint in reversed(wanted)}
+        return {endpoint: wanted[endpoint] for endpoint in reversed(by_name.values())}
+
+    async def _reconcile(self, at_start: bool) -> None:
+        wanted = self._wanted()
+        leaving = [member for endpoint, member in self.members.items() if endpoint not in wanted]
+        for member in leaving:
+            # Until its successors are up, a leaving backend is better than none.
+            member.leaving = True
+            member.sync()
+        probes: list[asyncio.Event] = []
+        changed = [e for e, o in wanted.items() if (m := self.members.get(e)) and m.options != o]
+        for endpoint in changed:
+            self._reweigh(self.members[endpoint], wanted[endpoint])
+            await asyncio.sleep(0)
+        for endpoints in _batches([e for e in wanted if e not in self.members]):
+            joining = [self._admit(e, wanted[e], at_start) for e in endpoints]
+            self.scheduler.add([member.backend for member in joining])
+            for member in joining:
+                probes.append(asyncio.Event())
+                self._followers[member] = asyncio.create_task(self._follow(member, probes[-1]))
+            await asyncio.sleep(0)
+        await _within(SETTLE_SECONDS, probes)
+        for members in _batches(leaving):
+            for member in members:
+                log.info("Backend %s is removed", member.name)
+                self._followers.pop(member).cancel()
+                del self.members[member.endpoint]
+            self.scheduler.remove([member.backend for member in members])
+            await asyncio.sleep(0)
+
+    def _admit(self, endpoint: Endpoint, options: Options, at_start: bool) -> Member:
+        member = self.by_name.get(endpoint.name)
+        if member is None or member.endpoint != endpoint:
+            member = self.by_name[endpoint.name] = Member(endpoint, options, self._on_change)
+        member.options, member.health, member.ease = options, Health(), 1.0
+        member.leaving, member.present_at_start = False, at_start
+        member.drained = endpoint.url in self._drained
+        self.members[endpoint] = member
+        member.sync()
+        return member
+
+    def _reweigh(self, member: Member, options: Options) -> None:
+        member.options = options
+        self.scheduler.roster.remove([member.backend])
+        self.scheduler.roster.add({member.backend: options.weight})
+        member.sync()
+
+    async def _follow(self, member: Member, settled: asyncio.Event) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            if not member.present_at_start:
+                tasks.create_task(self._ease_in(member))
+            await self.prober.follow(member, settled)
+
+    async def _ease_in(self, member: Member) -> None:
+        """An empty backend wins every comparison, so on a busy fleet its weight starts low."""
+        seconds_up = 0
+        while member.health.state in (State.STARTING, State.DOWN) or (
+            seconds_up < EASE_SECONDS and self._is_busy()
+        ):
+            ease = EASE_START + (1 - EASE_START) * seconds_up / EASE_SECONDS
+            member.ease = ease if self._is_busy() else 1.0
+            member.sync()
+            await asyncio.sleep(1)
+            seconds_up += member.health.state is State.UP
+        member.ease = 1.0
+        member.sync()
+
+    def _is_busy(self) -> bool:
+        everyone = self.scheduler.roster.group(None)
+        return everyone.load >= max(1, len(everyone.members))
+
+    def _on_change(self, member: Member) -> None:
+        self.catalog.note(member)
+        self.scheduler.refresh()
+
+    def _forget(self, member: Member) -> None:
+        self.scheduler.index.forget(member.backend)
+
+    def _on_sleep(self, member: Member) -> None:
+        self.abandon(member, begun_too=False)
+
+
+def _batches(items: list[T]) -> Iterator[list[T]]:
+    return (items[start : start + _RING_BATCH] for start in range(0, len(items), _RING_BATCH))
+
+
+async def _within(seconds: float, events: Iterable[asyncio.Event]) -> None:
+    try:
+        async with asyncio.timeout(seconds):
+            for event in events:
+                await event.wait()
+    except TimeoutError:
+        return

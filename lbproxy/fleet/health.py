@@ -1,0 +1,121 @@
+"""One backend's health, from probes and from traffic.
+
+    State     Takes requests    Entered when                          Left when
+    STARTING  no                it joins                              its first probe ends
+    UP        yes
+    DOWN      no                it refuses or drops a connection,     a probe is answered
+                                or /health is 5xx
+    SILENT    as a last resort  3 probes in a row time out, with no   a probe or a request
+                                request served in between             is answered
+    EJECTED   as a last resort  3 requests in a row fail on it and    its backoff ends: TRIAL
+                                then succeed elsewhere
+    STALLED   no                it produces no token                  it produces one: TRIAL
+    ASLEEP    no                its metrics say so                    they say it is awake
+    TRIAL     one at a time                                           one is served: UP;
+                                                                      one fails: EJECTED
+
+A failure is first a *doubt*. It becomes a *strike* if the request then succeeds elsewhere, and is
+dropped otherwise, so a request that fails everywhere ejects nobody. While three doubts and strikes
+stand, the backend is a last resort, since a retry's verdict can be minutes away. Client errors and
+"busy" count for nothing.
+"""
+
+from enum import Enum
+
+from lbproxy.routing.backend import Standing
+
+MISSES = 3
+STRIKES = 3
+FIRST_BACKOFF = 2.0
+MAX_BACKOFF = 30.0
+
+
+class State(Enum):
+    STARTING = "starting"
+    UP = "up"
+    DOWN = "down"
+    SILENT = "silent"
+    EJECTED = "ejected"
+    STALLED = "stalled"
+    ASLEEP = "asleep"
+    TRIAL = "trial"
+
+
+class Health:
+    def __init__(self) -> None:
+        self.state = State.STARTING
+        self.cause = ""
+        self.retry_at = 0.0
+        self._doubts: set[object] = set()
+        self._misses = self._strikes = 0
+        self._backoff = FIRST_BACKOFF
+
+    @property
+    def standing(self) -> Standing:
+        if self.state is State.UP:
+            return Standing.FIT if len(self._doubts) + self._strikes < STRIKES else Standing.RESERVE
+        if self.state is State.TRIAL:
+            return Standing.RESERVE if self._doubts else Standing.TRIAL
+        return Standing.RESERVE if self.state in (State.SILENT, State.EJECTED) else Standing.OUT
+
+    def probe_answered(self, now: float) -> None:
+        self._misses = 0
+        if self.state in (State.STARTING, State.DOWN, State.SILENT):
+            self._enter(State.UP)
+        elif self.state is State.EJECTED and now >= self.retry_at:
+            self._enter(State.TRIAL)
+
+    def probe_timed_out(self) -> None:
+        self._misses += 1
+        was_in_use = self.state in (State.UP, State.TRIAL)
+        if self.state in (State.STARTING, State.DOWN) or (was_in_use and self._misses >= MISSES):
+            self._enter(State.SILENT, "it accepts connections but answers no probe")
+
+    def refused(self, cause: str) -> None:
+        self._enter(State.DOWN, cause)
+
+    def served(self) -> bool:
+        """Return whether that changed anything."""
+        self._misses = 0
+        if self.state is State.UP and not self._doubts and not self._strikes:
+            return False
+        if self.state in (State.UP, State.TRIAL, State.SILENT, State.EJECTED):
+            self._enter(State.UP)
+            self._backoff = FIRST_BACKOFF
+        return True
+
+    def doubt(self, request: object) -> None:
+        if self.state in (State.UP, State.TRIAL):
+            self._doubts.add(request)
+
+    def settle(self, request: object, served_elsewhere: bool, now: float) -> None:
+        if request not in self._doubts:
+            return
+        self._doubts.remove(request)
+        self._strikes += served_elsewhere
+        if self._strikes >= (1 if self.state is State.TRIAL else STRIKES):
+            self._back_off(State.EJECTED, "requests fail there and succeed elsewhere", now)
+
+    def stalled(self, now: float) -> None:
+        if self.state not in (State.DOWN, State.ASLEEP):
+            self._back_off(State.STALLED, "it produces no tokens", now)
+
+    def generated(self) -> None:
+        if self.state is State.STALLED:
+            self._enter(State.TRIAL)
+
+    def sleep_reported(self, asleep: bool) -> None:
+        if asleep and self.state is not State.DOWN:
+            self._enter(State.ASLEEP, "its engine is asleep")
+        elif not asleep and self.state is State.ASLEEP:
+            self._enter(State.UP)
+
+    def _back_off(self, state: State, cause: str, now: float) -> None:
+        self._enter(state, cause)
+        self.retry_at = now + self._backoff
+        self._backoff = min(MAX_BACKOFF, 2 * self._backoff)
+
+    def _enter(self, state: State, cause: str = "") -> None:
+        self.state, self.cause = state, cause
+        self._doubts.clear()
+        self._strikes = 0

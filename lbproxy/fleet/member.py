@@ -1,0 +1,63 @@
+"""What the fleet knows of one backend."""
+
+import logging
+from collections.abc import Callable
+
+from lbproxy.fleet.addresses import Options
+from lbproxy.fleet.health import Health, State
+from lbproxy.fleet.pages import Cards, EngineStats
+from lbproxy.routing.backend import DEFAULT_CACHE_TOKENS, Backend, Standing
+from lbproxy.upstream.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+
+class Member:
+    """Change its facts, then call `sync` to pass them on to the scheduler's `Backend`."""
+
+    def __init__(
+        self, endpoint: Endpoint, options: Options, on_change: Callable[["Member"], None]
+    ) -> None:
+        self.endpoint, self.options = endpoint, options
+        self.name = endpoint.name
+        self.backend = Backend(self.name, options.weight)
+        self.backend.standing = Standing.OUT
+        self.health = Health()
+        self.cards: Cards | None = None
+        self.models_status: int | None = None  # Of the latest read; 0 if it had no answer.
+        self.stats: EngineStats | None = None
+        self.last_token = 0.0
+        self.drained = self.leaving = self.present_at_start = False
+        self.ease = 1.0
+        self._on_change = on_change
+        self._logged = State.STARTING
+        self._synced: tuple[object, ...] = ()
+
+    def sync(self) -> None:
+        backend, health = self.backend, self.health
+        if health.state is not self._logged:
+            self._logged = health.state
+            if health.cause:
+                log.warning("Backend %s is %s: %s", self.name, health.state.value, health.cause)
+            else:
+                log.info("Backend %s is %s", self.name, health.state.value)
+        before = backend.standing
+        backend.standing = self._standing()
+        listed = self.cards is not None or self.options.models
+        backend.models = {*(self.cards or ()), *self.options.models} if listed else None
+        # Reading a thousand lists takes 20 s, and the first few read must not get all the traffic.
+        backend.presumed = self.present_at_start and self.models_status is None and not listed
+        backend.weight, backend.easing = self.options.weight * self.ease, self.ease < 1
+        backend.cache_tokens = (self.stats and self.stats.cache_tokens) or DEFAULT_CACHE_TOKENS
+        facts = (backend.models, backend.presumed, backend.weight, backend.cache_tokens)
+        if facts != self._synced or before is not backend.standing:
+            self._synced = facts
+            self._on_change(self)
+
+    def _standing(self) -> Standing:
+        standing = self.health.standing
+        if self.drained or standing is Standing.OUT:
+            return Standing.OUT
+        if self.leaving or (standing is Standing.TRIAL and self.backend.inflight):
+            return Standing.RESERVE
+        return standing

@@ -1,0 +1,160 @@
+"""Asks backends how they are: their health, models and metrics."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+
+import msgspec
+
+from lbproxy.fleet.health import State
+from lbproxy.fleet.member import Member
+from lbproxy.fleet.pacer import Pacer
+from lbproxy.fleet.pages import EngineStats, parse_metrics, parse_models
+from lbproxy.upstream.pool import Exhausted, Page, Pool
+
+log = logging.getLogger(__name__)
+
+READ_TIMEOUT = 5.0
+MIN_PROBE_TIMEOUT = 1.0
+MIN_PROBE_GAP = 0.1
+CANARY_TIMEOUT = 30.0
+_SLOTS = 16  # Probes fall due together at this many moments an interval: waking costs the most.
+_UNSEEN = (State.STARTING, State.DOWN)
+
+
+class Prober:
+    """`on_restart` and `on_sleep` hear of what the pages reveal."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        credentials: bytes,
+        interval: float,
+        on_restart: Callable[[Member], None],
+        on_sleep: Callable[[Member], None],
+    ) -> None:
+        self.pool, self._credentials, self._interval = pool, credentials, interval
+        self._on_restart, self._on_sleep = on_restart, on_sleep
+        self._pacer = Pacer()
+        self._loop = asyncio.get_running_loop()
+        self._extra_probes: dict[Member, asyncio.Task[None]] = {}
+
+    async def follow(self, member: Member, settled: asyncio.Event) -> None:
+        """Keep the member current until cancelled. `settled` is set once it has been looked at."""
+        await self._probe(member)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_reading(member, settled))
+            slot = self._interval / _SLOTS
+            offset = hash(member.name) % _SLOTS * slot
+            while True:
+                now = self._loop.time()
+                rounds = math.floor((now + slot - offset) / self._interval) + 1
+                await asyncio.sleep(rounds * self._interval + offset - now)
+                await self._probe(member)
+                if member.health.state is State.STALLED and now >= member.health.retry_at:
+                    await self._send_canary(member)
+
+    def probe_soon(self, member: Member) -> asyncio.Task[None]:
+        """An extra probe, shared by all who ask before it starts."""
+
+        async def probe() -> None:
+            await asyncio.sleep(MIN_PROBE_GAP)
+            del self._extra_probes[member]
+            await self._probe(member)
+
+        if member not in self._extra_probes:
+            self._extra_probes[member] = asyncio.create_task(probe())
+        return self._extra_probes[member]
+
+    async def read_models(self, member: Member, *, urgent: bool) -> None:
+        """A failed read keeps the last list."""
+        page = await self._read(member, "/v1/models", urgent, READ_TIMEOUT)
+        cards = parse_models(page.body) if page and page.status == 200 else None
+        if cards is None and member.cards is None and member.models_status is None:
+            log.warning(
+                "Cannot read the models of %s (%s); it serves only those that no backend lists",
+                member.name,
+                f"status {page.status}" if page else "no answer",
+            )
+        member.cards = member.cards if cards is None else cards
+        member.models_status = page.status if page else 0
+        member.sync()
+
+    async def read_metrics(
+        self, member: Member, *, urgent: bool, timeout: float = READ_TIMEOUT
+    ) -> EngineStats | None:
+        page = await self._read(member, "/metrics", urgent, timeout)
+        if page is None or page.status != 200:
+            return None
+        stats, earlier = parse_metrics(page.body, member.endpoint.rank), member.stats
+        if earlier and stats.restarted_since(earlier):
+            self._on_restart(member)
+        elif earlier and stats.prefill_tokens and stats.prefill_seconds:
+            tokens = stats.prefill_tokens - (earlier.prefill_tokens or 0)
+            seconds = stats.prefill_seconds - (earlier.prefill_seconds or 0)
+            if tokens > 0 and seconds > 0:
+                member.backend.prefill.learn(tokens, seconds)
+        member.stats = stats
+        member.health.sleep_reported(stats.asleep)
+        member.sync()
+        if stats.asleep:
+            self._on_sleep(member)
+        return stats
+
+    async def _keep_reading(self, member: Member, settled: asyncio.Event) -> None:
+        if member.health.state is State.UP and member.models_status is None:
+            await self.read_models(member, urgent=True)
+        settled.set()
+        while True:
+            if member.health.state not in _UNSEEN:
+                await self.read_metrics(member, urgent=False)
+            await asyncio.sleep(self._interval)
+            if member.health.state not in _UNSEEN:
+                await self.read_models(member, urgent=False)
+
+    async def _read(self, member: Member, path: str, urgent: bool, timeout: float) -> Page | None:
+        await self._pacer.turn(urgent)
+        with contextlib.suppress(OSError):
+            return await self.pool.fetch(member.endpoint, path, self._credentials, timeout)
+        return None
+
+    async def _probe(self, member: Member) -> None:
+        health, timeout = member.health, max(MIN_PROBE_TIMEOUT, self._interval)
+        try:
+            page = await self.pool.fetch(member.endpoint, "/health", self._credentials, timeout)
+        except Exhausted:
+            return
+        except TimeoutError:
+            health.probe_timed_out()
+        except OSError as error:
+            health.refused(str(error))
+        else:
+            if page.status >= 500:
+                health.refused(f"/health answers {page.status}")
+            else:  # A 401 or 404 also shows that the server is there.
+                if health.state is State.DOWN:
+                    self._on_restart(member)
+                at_start = health.state is State.STARTING and member.present_at_start
+                if health.state in _UNSEEN and not at_start:  # It may serve other models now.
+                    await self.read_models(member, urgent=True)
+                health.probe_answered(self._loop.time())
+        member.sync()
+
+    async def _send_canary(self, member: Member) -> None:
+        """Ask for one token, so that no client has to sit out a stall to find it still there."""
+        body: dict[str, object] = {"prompt": "Hi", "max_tokens": 1}
+        if member.cards:
+            body["model"] = next(iter(member.cards))
+        with contextlib.suppress(OSError):
+            page = await self.pool.fetch(
+                member.endpoint,
+                "/v1/completions",
+                self._credentials,
+                CANARY_TIMEOUT,
+                msgspec.json.encode(body),
+            )
+            if page.status < 500:  # After a 4xx, only a real request can tell.
+                member.health.generated()
+                member.sync()

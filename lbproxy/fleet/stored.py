@@ -1,0 +1,97 @@
+"""Finds the backend that holds a stored response. vLLM keeps each in one process's memory."""
+
+import asyncio
+from collections import OrderedDict
+from urllib.parse import quote
+
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.health import State
+from lbproxy.fleet.member import Member
+from lbproxy.routing.backend import Standing
+from lbproxy.routing.refusal import Refusal, no_backend
+
+MAX_REMEMBERED = 100_000
+MAX_ID_LENGTH = 256
+MISS_SECONDS = 10.0
+SEARCH_SECONDS = 5.0
+MAX_SEARCHES = 256
+MAX_OPEN_QUESTIONS = 32
+
+
+class StoredResponses:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._loop = asyncio.get_running_loop()
+        self._holders: OrderedDict[str, str] = OrderedDict()
+        self._misses: OrderedDict[str, float] = OrderedDict()
+        self._searches: dict[tuple[str, bytes], asyncio.Task[None]] = {}
+        self._questions = asyncio.Semaphore(MAX_OPEN_QUESTIONS)
+
+    def remember(self, response_id: str, backend: str) -> None:
+        self._holders[response_id] = backend
+        self._holders.move_to_end(response_id)
+        if len(self._holders) > MAX_REMEMBERED:
+            self._holders.popitem(last=False)
+
+    async def holder(self, response_id: str, credentials: bytes) -> Member | None:
+        """None if nobody could say, as when the key is wrong: any backend's answer will do."""
+        if len(response_id) > MAX_ID_LENGTH:
+            return None
+        if not self._known_holder(response_id) and not self._is_missing(response_id):
+            if len(self._fleet.members) <= 1:
+                return None
+            key = (response_id, credentials)
+            if key not in self._searches:
+                if len(self._searches) >= MAX_SEARCHES:
+                    raise no_backend()
+                self._searches[key] = asyncio.create_task(self._search(*key))
+            await asyncio.shield(self._searches[key])
+        if member := self._known_holder(response_id):
+            if member.health.standing is Standing.OUT:
+                raise no_backend()
+            return member
+        if self._is_missing(response_id):
+            message = f"Response with id '{response_id}' not found."
+            raise Refusal(404, "response_not_found", message)
+        return None
+
+    def _known_holder(self, response_id: str) -> Member | None:
+        member = self._fleet.by_name.get(self._holders.get(response_id, ""))
+        return member if member and member.endpoint in self._fleet.members else None
+
+    def _is_missing(self, response_id: str) -> bool:
+        return self._misses.get(response_id, 0) > self._loop.time()
+
+    async def _search(self, response_id: str, credentials: bytes) -> None:
+        path = "/v1/responses/" + quote(response_id, safe="", errors="replace")
+        members = self._fleet.members.values()
+        servers = {m.endpoint.url: m for m in members if m.health.state is not State.DOWN}
+
+        async def ask(member: Member) -> tuple[Member, int]:
+            async with self._questions:
+                try:
+                    fetch = self._fleet.prober.pool.fetch
+                    page = await fetch(member.endpoint, path, credentials, SEARCH_SECONDS)
+                except OSError:
+                    return member, 0
+                return member, page.status
+
+        questions = [asyncio.create_task(ask(member)) for member in servers.values()]
+        denials = 0
+        try:
+            for question in asyncio.as_completed(questions, timeout=SEARCH_SECONDS):
+                member, status = await question
+                if status == 200:
+                    self.remember(response_id, member.name)
+                    return
+                denials += status == 404
+        except TimeoutError:
+            return
+        finally:
+            del self._searches[response_id, credentials]
+            for task in questions:
+                task.cancel()
+        if servers and denials == len(servers):
+            self._misses[response_id] = self._loop.time() + MISS_SECONDS
+            if len(self._misses) > MAX_REMEMBERED:
+                self._misses.popitem(last=False)
