@@ -1,0 +1,125 @@
+"""The admin API: status, explanations, and changes to the fleet."""
+
+import logging
+from typing import Any
+
+from lbproxy.fleet.addresses import parse_target
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.member import Member
+from lbproxy.observe.history import STEP_SECONDS, History
+from lbproxy.observe.recorder import Recorder
+from lbproxy.routing.decode import decode_object
+from lbproxy.routing.describe import describe
+from lbproxy.routing.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+RING_ARCS = 360
+MAX_LANES = 100
+
+
+class Admin:
+    def __init__(
+        self, fleet: Fleet, recorder: Recorder, history: History, strategy: str, prefix_chars: int
+    ) -> None:
+        self._fleet, self._recorder, self._history = fleet, recorder, history
+        self._strategy, self._prefix_chars = strategy, prefix_chars
+
+    def status(self) -> dict[str, Any]:
+        scheduler, earlier = self._fleet.scheduler, self._history.decisions[0]
+        lanes = sorted(scheduler.queue.depths(), key=lambda lane: -lane[2])[:MAX_LANES]
+        return {
+            "strategy": self._strategy,
+            "backends": [self._describe(member) for member in self._fleet.members.values()],
+            "ring": [backend.name for backend in scheduler.roster.ring.arcs(RING_ARCS)],
+            "queue": {
+                "depth": scheduler.queue.count,
+                "limit": scheduler.policy.max_queue,
+                "lanes": [{"model": m, "tenant": t, "depth": depth} for m, t, depth in lanes],
+            },
+            "reasons": {
+                reason: count - earlier.get(reason, 0)
+                for reason, count in self._recorder.decisions.items()
+            },
+            "step_seconds": STEP_SECONDS,
+        }
+
+    def explain(self, body: bytes, affinity: int | None) -> dict[str, Any]:
+        prompt = describe(_json_object(body), self._prefix_chars)
+        prompt.affinity = prompt.affinity if affinity is None else affinity
+        explanation: dict[str, Any] = {
+            "strategy": self._strategy,
+            "model": prompt.model,
+            "prompt_tokens": prompt.tokens,
+            "choice": None,
+            "reason": "no backend can take it now",
+            "candidates": [],
+        }
+        if preview := self._fleet.scheduler.preview(prompt):
+            candidates, choice = preview
+            scores = candidates.scores or {}
+            ranked = sorted(
+                candidates.backends,
+                key=lambda b: (b is not choice.backend, scores.get(b, float("inf")), b.load),
+            )
+            explanation["choice"], explanation["reason"] = choice.backend.name, choice.reason
+            explanation["candidates"] = [
+                {
+                    "backend": backend.name,
+                    "score": scores.get(backend),
+                    "load": backend.load,
+                    "pending_tokens": backend.backlog,
+                    "cached_tokens": candidates.cached_tokens(backend),
+                    "within_bound": candidates.within_bound(backend),
+                    "ring_first": backend is candidates.first,
+                }
+                for backend in ranked
+            ]
+        return explanation
+
+    async def change(self, action: str, body: bytes) -> dict[str, Any]:
+        text = _json_object(body).get("backend")
+        try:
+            if not isinstance(text, str):
+                raise ValueError('expected {"backend": "http://host:8000"}')
+            target = parse_target(text.strip())
+        except ValueError as error:
+            raise Refusal(400, "bad_backend", f"Bad backend: {error}") from None
+        url = target.endpoint.url
+        if action == "add":
+            await self._fleet.add(target)
+        elif not self._fleet.at(url):
+            raise Refusal(404, "not_found", "That backend is not in the fleet.")
+        elif action == "remove":
+            await self._fleet.remove(url)
+        else:
+            self._fleet.set_drained(url, action == "drain")
+        log.info("Admin: %s %s", action, url)
+        return {"backend": url, "members": [self._describe(m) for m in self._fleet.at(url)]}
+
+    def _describe(self, member: Member) -> dict[str, Any]:
+        backend, stats = member.backend, member.stats
+        return {
+            "name": member.name,
+            "url": member.endpoint.url,
+            "state": member.health.state.value,
+            "cause": member.health.cause,
+            "up": self._fleet.is_up(member),
+            "drained": member.drained,
+            "weight": backend.weight,
+            "models": None if backend.models is None else sorted(backend.models),
+            "inflight": backend.inflight,
+            "load": backend.load,
+            "bound": self._fleet.bound(member),
+            "pending_tokens": backend.backlog,
+            "cache_source": "reported"
+            if stats and stats.cache_queries is not None
+            else "predicted",
+            "history": list(self._history.steps.get(member.name, ())),
+        }
+
+
+def _json_object(body: bytes) -> dict[str, Any]:
+    if (fields := decode_object(body)) is None:
+        raise Refusal(400, "bad_body", "The body must be a JSON object.")
+    return fields

@@ -1,0 +1,113 @@
+"""The Prometheus page, built afresh for each scrape."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.member import Member
+from lbproxy.observe.recorder import OTHER, Histogram, Recorder, Tally
+from lbproxy.routing.prompt import DEFAULT_TENANT
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Snapshot(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self._families, *ProcessCollector(registry=None).collect()]
+
+
+async def render_metrics(fleet: Fleet, recorder: Recorder) -> bytes:
+    families = [*_request_families(fleet, recorder), *_backend_families(fleet, recorder)]
+    # Formatting takes tens of milliseconds for a large fleet; a thread lets streams go on.
+    return await asyncio.to_thread(generate_latest, _Snapshot(families))
+
+
+def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
+    # An autoscaler needs a 0, not a missing series.
+    depths = Counter({(model, DEFAULT_TENANT): 0 for model in (*fleet.catalog.named, OTHER)})
+    for model, tenant, depth in fleet.scheduler.queue.depths():
+        depths[recorder.labels(model, tenant)] += depth
+    yield _family("queue_depth", "Requests waiting in the proxy.", "model tenant", depths)
+    yield _family("requests_total", "Finished requests.", "route model status", recorder.requests)
+    yield _family("errors_total", "Requests that ended in an error.", "error", recorder.errors)
+    yield _family("route_decisions_total", "Choices of a backend.", "reason", recorder.decisions)
+    yield _family("retries_total", "Moves to another backend.", "cause", recorder.retries)
+    for position, kind in enumerate(("prompt", "cached", "output")):
+        tokens = {labels: counts[position] for labels, counts in recorder.tokens.items()}
+        meaning = f"{kind.title()} tokens, as answers report them."
+        yield _family(f"{kind}_tokens_total", meaning, "model tenant", tokens)
+    yield _histogram("ttft_seconds", "Time to a stream's first output.", recorder.ttft)
+    yield _histogram("request_duration_seconds", "Time to an answer's end.", recorder.duration)
+    yield _histogram("queue_wait_seconds", "Time held before a placement.", recorder.queue_wait)
+    yield _histogram("ring_steps", "Backends skipped as over the bound.", recorder.ring_steps)
+
+
+def _backend_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
+    def tally(member: Member) -> Tally:
+        return recorder.tallies[member.name]
+
+    def family(name: str, meaning: str, value: Callable[[Member], float | None]) -> Metric:
+        values = {member.name: value(member) for member in fleet.members.values()}
+        known = {backend: each for backend, each in values.items() if each is not None}
+        return _family(f"backend_{name}", meaning, "backend", known)
+
+    yield family("up", "1 if it takes requests.", fleet.is_up)
+    yield family("inflight", "Open requests from this replica.", lambda m: m.backend.inflight)
+    yield family("load", "Open requests from all replicas.", lambda m: m.backend.load)
+    yield family("bound", "The most it may hold and take another.", fleet.bound)
+    yield family("pending_tokens", "Tokens yet to prefill.", lambda m: m.backend.pending)
+    yield family(
+        "first_choices_total",
+        "Requests for which the ring pointed here first.",
+        lambda m: tally(m).first_choices,
+    )
+    yield family("final_choices_total", "Requests sent here.", lambda m: tally(m).final_choices)
+    yield family(
+        "predicted_prompt_tokens_total",
+        "Prompt tokens sent here, by the proxy's estimate.",
+        lambda m: tally(m).estimated_tokens,
+    )
+    yield family(
+        "predicted_cached_tokens_total",
+        "Those of them that the proxy expected to be cached.",
+        lambda m: tally(m).predicted_hits,
+    )
+    yield family(
+        "reported_prompt_tokens_total",
+        "Prompt tokens looked up in its cache, by its own metrics.",
+        lambda m: m.stats.cache_queries if m.stats else None,
+    )
+    yield family(
+        "reported_cached_tokens_total",
+        "Those of them that it found.",
+        lambda m: m.stats.cache_hits if m.stats else None,
+    )
+
+
+def _family(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"lbproxy_{name}", meaning, labels=labels.split())
+    for key, value in values.items():
+        family.add_metric([*map(str, key)] if isinstance(key, tuple) else [key], float(value))
+    return family
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"lbproxy_{name}", meaning, buckets, histogram.sum)
