@@ -1,0 +1,149 @@
+"""Wires the parts together from the settings.
+
+The *core* holds all shared state and exists once. A *relay* serves clients: there is one beside
+the core, or one in each worker process.
+"""
+
+import asyncio
+import gc
+import resource
+import socket
+from collections.abc import Awaitable, Callable
+
+from lbproxy.fleet.discovery import Discovery
+from lbproxy.fleet.dispatcher import Dispatcher
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.seam import Control, PageReply, PageRequest
+from lbproxy.observe.admin import Admin
+from lbproxy.observe.history import History
+from lbproxy.observe.logs import RequestLog, configure_logging
+from lbproxy.observe.recorder import Recorder
+from lbproxy.observe.site import Site
+from lbproxy.observe.trace import TraceLog
+from lbproxy.proxy.access import Access, bearer_line
+from lbproxy.proxy.body import Bodies
+from lbproxy.proxy.cors import Cors
+from lbproxy.proxy.forward import Forwarder
+from lbproxy.proxy.frontend import Frontend
+from lbproxy.proxy.routes import Routes
+from lbproxy.proxy.server import start_server
+from lbproxy.proxy.watch import Watch
+from lbproxy.routing.order import make_order
+from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.strategies import make_strategy
+from lbproxy.settings import Settings, SettingsError
+from lbproxy.upstream.pool import Pool
+
+_MAX_OPEN_FILES = 1 << 20
+
+
+def prepare_process(settings: Settings) -> None:
+    configure_logging(settings.log_level, settings.log_format)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (_MAX_OPEN_FILES, 10_240):  # macOS refuses more, whatever its hard limit.
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
+            break
+        except (ValueError, OSError):
+            continue
+    # Requests leave little cyclic garbage, and every collection pauses every stream.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
+class Core:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        tenants = settings.tenants_file or {}
+        scheduler = Scheduler(
+            settings.policy(),
+            make_strategy(settings.strategy),
+            asyncio.get_running_loop(),
+            make_order(settings.queue_order),
+            {name: tenant.weight for name, tenant in tenants.items()},
+        )
+        pool = Pool(settings.connect_timeout, settings.backend_ca_file)
+        key = bearer_line(settings.backend_api_key)
+        self.fleet = fleet = Fleet(scheduler, pool, key, settings.health_interval)
+        self.dispatcher = Dispatcher(fleet, settings.stall_timeout)
+        self._discovery = Discovery(fleet, settings.backends, settings.health_interval)
+        self._recorder = recorder = Recorder(
+            fleet,
+            [*tenants, *filter(None, settings.api_keys.values())],
+            RequestLog(settings.log_format) if settings.log_level in ("debug", "info") else None,
+            _open_trace(settings),
+        )
+        self.dispatcher.observers.append(recorder)
+        self._history = History(fleet, recorder)
+        admin = Admin(
+            fleet, recorder, self._history, settings.strategy, settings.prefix_char_length
+        )
+        self.site = Site(fleet, recorder, admin)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self._discovery.start()
+        self._tasks.append(asyncio.create_task(self._history.run()))
+        if self._settings.redis_url:
+            from lbproxy.cluster.replicas import Replicas  # The redis package is optional.
+
+            replicas = Replicas(self._settings.redis_url, self.fleet)
+            self.dispatcher.observers.append(replicas)
+            self._tasks.append(asyncio.create_task(replicas.run()))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self._discovery.close()
+        await self.fleet.close()
+        self._recorder.close()
+
+
+def _open_trace(settings: Settings) -> TraceLog | None:
+    try:
+        return TraceLog(settings.trace_file) if settings.trace_file else None
+    except OSError as error:
+        raise SettingsError([f"LBPROXY_TRACE_FILE: cannot be opened: {error}"]) from None
+
+
+class Relay:
+    def __init__(
+        self,
+        settings: Settings,
+        listener: socket.socket,
+        control: Control,
+        pages: Callable[[PageRequest], Awaitable[PageReply]],
+    ) -> None:
+        self._settings, self._listener = settings, listener
+        self._pool = Pool(settings.connect_timeout, settings.backend_ca_file)
+        self._watch = Watch(control, settings.stall_timeout)
+        self.abandon = self._watch.abandon
+        tenants, limits = settings.tenants_file, None
+        if tenants is not None:
+            limits = {name: tenant.best_priority for name, tenant in tenants.items()}
+        buffer_size = settings.max_buffer_size // settings.workers
+        self._frontend = Frontend(
+            control=control,
+            pages=pages,
+            routes=Routes(settings.extra_routes),
+            access=Access(settings.api_keys, settings.backend_api_key, settings.admin_key, limits),
+            cors=Cors(settings.cors_origins) if settings.cors_origins else None,
+            bodies=Bodies(settings.max_body_size, buffer_size, settings.client_timeout),
+            forwarder=Forwarder(self._pool, self._watch, settings.hide_placement),
+            prefix_chars=settings.prefix_char_length,
+            request_timeout=settings.request_timeout or None,
+            stream_keepalive=settings.stream_keepalive,
+        )
+        self.drain = self._frontend.drain
+
+    async def start(self) -> None:
+        tls, idle_timeout = self._settings.server_tls(), self._settings.idle_timeout
+        self._watching = asyncio.create_task(self._watch.run())
+        self._runner = await start_server(self._frontend, self._listener, tls, idle_timeout)
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+        self._watching.cancel()
+        self._pool.close()

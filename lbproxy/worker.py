@@ -1,0 +1,50 @@
+"""The main program of a worker process: `python -m lbproxy.worker LISTENER LINK`."""
+
+import asyncio
+import pickle
+import signal
+import socket
+import sys
+
+import uvloop
+
+from lbproxy.app import Relay, prepare_process
+from lbproxy.cluster.link import Listening
+from lbproxy.cluster.remote import RemoteControl
+from lbproxy.settings import Settings
+
+
+async def work(settings: Settings, listener: socket.socket, link: socket.socket) -> None:
+    control = RemoteControl()
+    relay = Relay(settings, listener, control, control.page)
+    control.abandon_listeners.append(relay.abandon)
+    await control.link.open(link)
+    await relay.start()
+    control.link.send(Listening())
+
+    orphaned = asyncio.create_task(control.link.closed.wait())
+    endings: list[asyncio.Task[object]] = [orphaned]
+    while not any(task.done() for task in endings):  # A second order may hasten the first.
+        order = asyncio.create_task(control.drain_orders.get())
+        await asyncio.wait([order, *endings], return_when=asyncio.FIRST_COMPLETED)
+        if order.done():
+            notice, timeout = order.result().notice, order.result().timeout
+            endings.append(asyncio.create_task(relay.drain(notice, timeout)))
+    await relay.drain(0, 0)
+    await relay.close()
+    control.link.close()
+    await orphaned
+
+
+def main() -> None:
+    # A terminal or a supervisor may signal the whole group; the parent says when to stop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    settings = pickle.load(sys.stdin.buffer)
+    prepare_process(settings)
+    listener, link = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
+    uvloop.run(work(settings, listener, link))
+
+
+if __name__ == "__main__":
+    main()
