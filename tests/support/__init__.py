@@ -1,0 +1,1 @@
+"""Scriptable backends and a proxy to put before them, all on loopback sockets."""
