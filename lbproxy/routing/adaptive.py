@@ -1,29 +1,43 @@
-"""The default strategy: the ring and the bound nominate, a score chooses."""
+"""The default strategy: the ring and the bound nominate, a score chooses.
+
+docs/placement.md explains the score. Its terms are in tokens, so they hold on any hardware.
+"""
 
 import random
 from itertools import islice
+from math import sqrt
+from operator import attrgetter
 
 from lbproxy.routing.backend import Backend
 from lbproxy.routing.candidates import Candidates, Choice
 from lbproxy.routing.prompt import Prompt
 
-COMMON_HEAT = 16
-RING_NOMINEES = 16
-COMMON_NOMINEES = 4
-OWNER_DISCOUNT = 0.25
-MOVE_COST = 4
-COMMON_COST = 0.25
+COMMON_HEAT = 10  # A prefix that is used this often is worth a copy on more backends.
+RING_NOMINEES = 12
+HOLDER_NOMINEES = 4
+HOLDERS_SEARCHED = 64
+
+MOVE_COST = 8  # Per token prefilled again: it also delays others, and evicts their prefixes.
+COPY_COST = 4  # Per token of a common prefix, over the root of its heat: later requests use it.
+LEAVING_COST = 4096  # For taking a conversation or session off its backend, however short it is.
+BACKLOG_COST = 2.5  # Per token ahead: the request waits for it, then delays whoever comes next.
+CROWD_COST = 30  # Per open request, which lengthens every step.
+CONTEXT_PER_REQUEST = 10_000  # Open prompts of this many tokens crowd as much as one more request.
+EMPTY_CROWD = 0.3
+CROWD_EXPONENT = 0.4
+PREFILLING_SHARE = 0.12  # Prompts that share a step all wait for the whole of it.
+HOME_DISCOUNT = 0.75
 
 
 class Adaptive:
     def choose(self, prompt: Prompt, candidates: Candidates) -> Choice:
         if not prompt.blocks and prompt.affinity is None:
             return Choice(candidates.least_loaded(), "load")
-        scores, owner, common = _score(prompt, candidates)
+        scores, cached, common = _score(prompt, candidates)
         best = min(scores, key=scores.__getitem__)
-        if candidates.cached_tokens(best) > common:
+        if cached[best] > min(common, *cached.values()):
             return Choice(best, "cache")
-        return Choice(best, "ring" if best is owner else "load")
+        return Choice(best, "ring" if best is candidates.first else "load")
 
 
 class WeightedRandom:
@@ -34,39 +48,64 @@ class WeightedRandom:
         if prompt.blocks:
             scores = _score(prompt, candidates)[0]
         else:
-            scores = {b: (b.load + 1) / b.weight for b in candidates.backends}
-        odds = [1 / score for score in scores.values()]
+            scores = {backend: backend.load + 1.0 for backend in candidates.backends}
+        odds = [backend.weight / score for backend, score in scores.items()]
         return Choice(self._random.choices(list(scores), odds)[0], "random")
 
 
-def _score(prompt: Prompt, candidates: Candidates) -> tuple[dict[Backend, float], Backend, int]:
-    """Return the nominees' scores in ring order, the owner, and the count of common tokens."""
+def _score(
+    prompt: Prompt, candidates: Candidates
+) -> tuple[dict[Backend, float], dict[Backend, int], int]:
+    """Return the nominees' scores and cached tokens, in ring order, and the common tokens."""
+    cached, common, heat = _nominate(prompt, candidates)
+    match, pace, group = candidates.match, candidates.pace, candidates.group
+    owner, known = next(iter(cached)), max(common, *cached.values())
+    unseen, mean_weight = max(1, prompt.tokens - known), group.weight / len(group.members)
+    continues = match.continues and common < known == match.tokens
+    hinted, copy_cost = prompt.affinity is not None, COPY_COST / sqrt(heat)
+    discount = 1 - HOME_DISCOUNT * (1 if hinted else pace.unseen_hits)
+    scores = {}
+    for backend, tokens in cached.items():
+        if tokens < common:
+            work = unseen + (known - common) * MOVE_COST + (common - tokens) * copy_cost
+        else:
+            work = unseen + (known - tokens) * MOVE_COST
+        at_home = tokens == known if continues else backend is owner
+        if not at_home and (continues or hinted):
+            work += LEAVING_COST
+        smallness, prefill = mean_weight / backend.weight, backend.prefill
+        crowd = (backend.load + backend.context / CONTEXT_PER_REQUEST) * smallness
+        score = work + BACKLOG_COST * backend.backlog * smallness + CROWD_COST * crowd
+        score *= (crowd + EMPTY_CROWD) ** CROWD_EXPONENT
+        score *= 1 + PREFILLING_SHARE * (backend.inflight - prefill.decoding)
+        if prefill.lags:
+            score *= pace.slowness(backend) ** 2
+        scores[backend] = score * discount if at_home or backend is owner else score
+    if candidates.scores is not None:
+        candidates.scores.update(scores)
+    return scores, cached, common
+
+
+def _nominate(prompt: Prompt, candidates: Candidates) -> tuple[dict[Backend, int], int, float]:
+    """Return the nominees' cached tokens, owner first, and the common prefix's tokens and heat."""
     index, match = candidates.index, candidates.match
-    common_blocks = common = known = 0
-    nominees: list[Backend] = []
-    common_run = None
+    hot = common_blocks = common = 0
+    common_heat = 1.0
     for run, blocks, tokens in match.path:
-        if index.heat(run) < COMMON_HEAT:
+        if (heat := index.heat(run)) < COMMON_HEAT:
             break
-        common_run, common_blocks, common = run, blocks, tokens
-    if match.path:
-        last_run, _, known = match.path[-1]
-        if known > common:
-            nominees += index.holders(last_run, 1)
-    if common_run:
-        nominees += index.holders(common_run, COMMON_NOMINEES)
+        hot, common_blocks, common, common_heat = hot + 1, blocks, tokens, heat
     key = prompt.affinity
     if key is None:
         key = prompt.blocks[min(common_blocks, len(prompt.blocks) - 1)]
-    ring = list(islice(candidates.on_ring(key), RING_NOMINEES))
-    nominees = [b for b in nominees if b in candidates.backends and candidates.within_bound(b)]
-    unseen, owner, scores = max(1, prompt.tokens - known), ring[0], {}
-    for backend in ring + nominees:
-        cached = match.cached_on(backend)
-        work = unseen * (OWNER_DISCOUNT if backend is owner else 1)
-        work += (known - max(cached, common)) * MOVE_COST
-        work += max(0, common - cached) * COMMON_COST
-        scores[backend] = (backend.backlog + work) * (backend.load + 1) / backend.weight
-    if candidates.scores is not None:
-        candidates.scores.update(scores)
-    return scores, owner, common
+    nominees = [*islice(candidates.on_ring(key), RING_NOMINEES)]
+    if not match.path:
+        return dict.fromkeys(nominees, 0), 0, common_heat
+    if len(nominees) == RING_NOMINEES:  # Otherwise every backend within the bound is among them.
+        deepest = len(match.path) - 1
+        for depth in sorted({deepest, max(0, deepest - 1), max(0, hot - 1)}):
+            holders = index.holders(match.path[depth][0], HOLDERS_SEARCHED)
+            holders = [backend for backend in holders if backend in candidates.backends]
+            holders.sort(key=attrgetter("load"))
+            nominees += filter(candidates.within_bound, holders[:HOLDER_NOMINEES])
+    return {backend: match.cached_on(backend) for backend in nominees}, common, common_heat

@@ -25,9 +25,9 @@ class Backend:
     """
 
     __slots__ = (
-        *("backlog", "cache_id", "cache_tokens", "cache_written", "easing", "groups", "inflight"),
-        *("last_chosen", "load", "models", "name", "pending", "prefill", "presumed", "standing"),
-        "weight",
+        *("backlog", "cache_id", "cache_tokens", "cache_written", "context", "easing", "groups"),
+        *("inflight", "last_chosen", "load", "models", "name", "pending", "prefill", "presumed"),
+        *("standing", "weight"),
     )
 
     def __init__(self, name: str, weight: float = 1.0) -> None:
@@ -41,6 +41,7 @@ class Backend:
 
         self.inflight = 0  # This replica's part of `load`.
         self.pending = 0  # This replica's part of `backlog`.
+        self.context = 0  # The prompt tokens of this replica's open requests.
         self.last_chosen = 0
         self.prefill = PrefillState()
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from lbproxy.routing.backend import Backend, Group
 from lbproxy.routing.index import Index, Match
+from lbproxy.routing.pace import Pace
 from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.ring import Ring
@@ -29,8 +30,8 @@ class Candidates:
     """
 
     __slots__ = (
-        *("_policy", "backends", "first", "group", "index", "load_per_weight", "match", "ring"),
-        *("scores", "steps"),
+        *("_policy", "backends", "first", "group", "index", "load_per_weight", "match", "pace"),
+        *("ring", "scores", "steps"),
     )
 
     def __init__(
@@ -41,10 +42,11 @@ class Candidates:
         ring: Ring,
         index: Index,
         match: Match,
+        pace: Pace,
     ) -> None:
         self.backends = backends
         """Never empty."""
-        self.index, self.match = index, match
+        self.index, self.match, self.pace = index, match, pace
         self.first: Backend | None = None  # Where the ring pointed, before the bound had its say.
         self.steps = 0  # Backends passed on the ring before one was within the bound.
         self.scores: dict[Backend, float] | None = None  # Collected only for an explanation.

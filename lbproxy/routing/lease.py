@@ -12,7 +12,7 @@ class Lease:
 
     __slots__ = (
         *("_end_prefill", "_release", "ahead", "backend", "cached_tokens", "charge", "estimate"),
-        *("first_choice", "granted_at", "reason", "released", "ring_steps", "waited"),
+        *("first_choice", "granted_at", "reason", "released", "ring_steps", "tokens", "waited"),
     )
 
     def __init__(
@@ -24,7 +24,7 @@ class Lease:
     ) -> None:
         self.backend, self.reason = backend, reason
         self.first_choice: Backend | None = None
-        self.ring_steps = self.cached_tokens = 0
+        self.ring_steps = self.tokens = self.cached_tokens = 0
         self.granted_at = self.waited = 0.0
         self.charge = 0  # Its part of the backend's pending tokens; 0 once prefill is over.
         self.ahead = 0  # The backend's pending tokens when it was granted, its own included.

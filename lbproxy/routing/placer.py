@@ -8,6 +8,7 @@ from lbproxy.routing.candidates import Candidates, Choice, Strategy
 from lbproxy.routing.clock import Clock
 from lbproxy.routing.index import Index, Match
 from lbproxy.routing.lease import Lease
+from lbproxy.routing.pace import Pace
 from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.roster import Roster
@@ -19,7 +20,7 @@ class Placer:
     def __init__(
         self, policy: Policy, strategy: Strategy, clock: Clock, on_room: Callable[[], None]
     ) -> None:
-        self.roster, self.index = Roster(policy.replication), Index()
+        self.roster, self.index, self.pace = Roster(policy.replication), Index(), Pace()
         self.strategy = strategy
         self.batch: set[Backend] = set()  # Backends whose next batch of prompts is being filled.
         self._policy, self._clock, self._on_room = policy, clock, on_room
@@ -47,7 +48,8 @@ class Placer:
             backends = {b: None for b in backends if self._has_room(b, prompt, match)}
         if not backends:
             return None
-        return Candidates(backends, group, self._policy, self.roster.ring, self.index, match)
+        ring = self.roster.ring
+        return Candidates(backends, group, self._policy, ring, self.index, match, self.pace)
 
     def _has_room(self, backend: Backend, prompt: Prompt, match: Match) -> bool:
         policy, prefill = self._policy, backend.prefill
@@ -66,7 +68,7 @@ class Placer:
         backend = choice.backend
         lease = Lease(backend, choice.reason, self._end_prefill, self._release)
         lease.first_choice, lease.ring_steps = candidates.first, candidates.steps
-        lease.cached_tokens = candidates.match.cached_on(backend)
+        lease.tokens, lease.cached_tokens = prompt.tokens, candidates.match.cached_on(backend)
         lease.charge = max(1, prompt.tokens - lease.cached_tokens)
         lease.granted_at = self._clock.time()
         if not backend.pending:
@@ -74,6 +76,7 @@ class Placer:
         self._grants += 1
         backend.last_chosen = self._grants
         backend.inflight += 1
+        backend.context += lease.tokens
         backend.pending += lease.charge
         lease.ahead = backend.pending
         self.shift_load(backend, 1, lease.charge)
@@ -95,7 +98,9 @@ class Placer:
     def _end_prefill(self, lease: Lease) -> None:
         prefill = lease.backend.prefill
         if lease.estimate is None:
-            prefill.learn(lease.ahead, self._clock.time() - lease.granted_at)
+            seconds = self._clock.time() - lease.granted_at
+            prefill.learn(lease.ahead, seconds)
+            self.pace.observe(lease.backend, lease.charge, lease.ahead, seconds)
         prefill.decoding += 1
         self._discharge(lease)
         self._on_room()
@@ -107,6 +112,7 @@ class Placer:
         else:
             backend.prefill.decoding -= 1
         backend.inflight -= 1
+        backend.context -= lease.tokens
         self.shift_load(backend, -1, 0)
         self._on_room()
 

@@ -1,4 +1,4 @@
-"""What a backend has shown of its prefill, for the controls that pace it."""
+"""What a backend has shown of its prefill, for the score and the controls that pace it."""
 
 from lbproxy.routing.clock import Timer
 
@@ -7,12 +7,19 @@ _MEMORY = 0.9
 
 
 class PrefillState:
-    __slots__ = ("_seconds", "_tokens", "batch_started", "decoding", "rest")
+    __slots__ = (
+        *("_seconds", "_tokens", "batch_started", "decoding", "expected", "lags", "rest"),
+        *("taken", "timed_at"),
+    )
 
     def __init__(self) -> None:
         self.decoding = 0  # Open requests that are past their prefill.
         self.batch_started = 0.0  # When the backend last went from no pending prompt to some.
         self.rest: Timer | None = None  # Runs while new prompts leave the backend to its decoding.
+        # Kept by `Pace`: the seconds that its first tokens took, and should have taken.
+        self.taken = self.expected = 0.0
+        self.timed_at = 0
+        self.lags = False
         # A ratio of sums, so that short prompts, whose time is mostly overhead, weigh little.
         self._tokens = 256.0
         self._seconds = self._tokens / _ASSUMED_TOKENS_PER_SECOND

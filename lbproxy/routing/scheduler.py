@@ -53,7 +53,9 @@ class Scheduler:
     def refresh(self) -> None:
         """Call after changing a backend's standing, models, weight or cache size."""
         self.roster.invalidate()
-        self.index.resize(list(self.roster))
+        backends = list(self.roster)
+        self.index.resize(backends)
+        self._placer.pace.fleet_size = len(backends) or 1
         self._live = dict.fromkeys(self.queue.lines.values())
         self._serve_queue()
 
@@ -109,8 +111,7 @@ class Scheduler:
         has_backend = bool(self._placer.eligible(prompt.model, tried, only).members)
         # Whatever comes up after an outage is worth another try.
         waiter = Waiter(prompt, tried if has_backend else (), only, deliver, now)
-        indexed = match.path[-1][2] if match.path else 0
-        place = self._order.place(prompt, max(1, prompt.tokens - indexed), now)
+        place = self._order.place(prompt, max(1, prompt.tokens - match.tokens), now)
         while not self.queue.has_room(prompt):
             if (victim := self.queue.victim(prompt, place)) is None:
                 deliver(refusal.queue_full())
@@ -205,10 +206,10 @@ class Scheduler:
 
     def _cache_gain(self, candidates: Candidates, eligible: Collection[Backend]) -> float:
         """The seconds of prefill saved by waiting for a backend that has no room now."""
-        path = candidates.match.path
-        if not path or path[-1][2] < MIN_CACHE_GAIN or not self.policy.waits_for_cache:
+        match = candidates.match
+        if match.tokens < MIN_CACHE_GAIN or not self.policy.waits_for_cache:
             return 0
-        for holder in self.index.holders(path[-1][0], 1):
+        for holder in self.index.holders(match.path[-1][0], 1):
             if holder in eligible and holder not in candidates.backends:
                 at_hand = max(map(candidates.cached_tokens, candidates.backends))
                 if (tokens := candidates.cached_tokens(holder) - at_hand) >= MIN_CACHE_GAIN:
