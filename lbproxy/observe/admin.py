@@ -35,12 +35,14 @@ class Admin:
             "queue": {
                 "depth": scheduler.queue.count,
                 "limit": scheduler.policy.max_queue,
+                "history": list(self._history.queue_depths),
                 "lanes": [{"model": m, "tenant": t, "depth": depth} for m, t, depth in lanes],
             },
             "reasons": {
                 reason: count - earlier.get(reason, 0)
                 for reason, count in self._recorder.decisions.items()
             },
+            "history": list(self._history.fleet_steps),
             "step_seconds": STEP_SECONDS,
         }
 
@@ -99,6 +101,7 @@ class Admin:
 
     def _describe(self, member: Member) -> dict[str, Any]:
         backend, stats = member.backend, member.stats
+        reports_cache = stats is not None and stats.cache_queries is not None
         return {
             "name": member.name,
             "url": member.endpoint.url,
@@ -112,9 +115,7 @@ class Admin:
             "load": backend.load,
             "bound": self._fleet.bound(member),
             "pending_tokens": backend.backlog,
-            "cache_source": "reported"
-            if stats and stats.cache_queries is not None
-            else "predicted",
+            "cache_source": "reported" if reports_cache else "predicted",
             "history": list(self._history.steps.get(member.name, ())),
         }
 

@@ -1,56 +1,69 @@
-"""The last minutes of each backend, for the dashboard."""
+"""The last minutes of the fleet and of each backend, for the dashboard."""
 
 import asyncio
+import copy
 from collections import deque
 
 import msgspec
 
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.fleet.member import Member
-from lbproxy.observe.recorder import Recorder
+from lbproxy.fleet.pages import EngineStats
+from lbproxy.observe.recorder import Recorder, Tally
 
 STEP_SECONDS = 5
 STEPS = 60
 
 
 class Step(msgspec.Struct, array_like=True, gc=False):
-    """Sums over one step, so that a reader can add steps and backends up."""
+    """Sums over one step, so that a reader can add steps up."""
 
-    requests: float
-    prompt_tokens: float
-    cached_tokens: float
-    ttft_sum: float
-    ttft_count: float
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    ttft_ms: int = 0
+    ttft_count: int = 0
 
 
 class History:
     def __init__(self, fleet: Fleet, recorder: Recorder) -> None:
         self.steps: dict[str, deque[Step]] = {}
-        self.decisions: deque[dict[str, int]] = deque([{}], maxlen=STEPS)
+        self.fleet_steps: deque[Step] = deque(maxlen=STEPS)
+        """Backends that have since left count here too."""
+        self.queue_depths: deque[int] = deque(maxlen=STEPS)
+        self.decisions: deque[dict[str, int]] = deque([{}], maxlen=STEPS + 1)
         """The running totals by reason at the end of each step."""
         self._fleet, self._recorder = fleet, recorder
-        self._totals: dict[str, tuple[float, ...]] = {}
+        self._totals: dict[str, tuple[Tally, EngineStats | None]] = {}
 
     async def run(self) -> None:
         while True:
-            self._sample()
             await asyncio.sleep(STEP_SECONDS)
+            self.sample()
 
-    def _sample(self) -> None:
-        totals = {member.name: self._totals_of(member) for member in self._fleet.members.values()}
-        self.steps = {name: self.steps.get(name) or deque(maxlen=STEPS) for name in totals}
-        for name, now in totals.items():
-            before = self._totals.get(name, now)
-            change = (round(max(0, a - b), 3) for a, b in zip(now, before, strict=True))
-            self.steps[name].append(Step(*change))
-        self._totals = totals
+    def sample(self) -> None:
+        """End the present step."""
+        tallies, earlier = self._recorder.tallies, self._totals
+        members = self._fleet.members.values()
+        self._totals = {m.name: (copy.copy(tallies[m.name]), m.stats) for m in members}
+        self.steps = {name: self.steps.get(name) or deque(maxlen=STEPS) for name in self._totals}
+        for name, now in self._totals.items():
+            self.steps[name].append(_step(*earlier.get(name, (Tally(), None)), *now))
+        latest = (msgspec.structs.astuple(steps[-1]) for steps in self.steps.values())
+        self.fleet_steps.append(Step(*map(sum, zip(*latest, strict=True))))
+        self.queue_depths.append(self._fleet.scheduler.queue.count)
         self.decisions.append(dict(self._recorder.decisions))
-        for name in self._recorder.tallies.keys() - totals.keys():  # Backends that have left.
-            del self._recorder.tallies[name]
+        for name in tallies.keys() - self._totals.keys():  # Backends that have left.
+            del tallies[name]
 
-    def _totals_of(self, member: Member) -> tuple[float, ...]:
-        tally, stats = self._recorder.tallies[member.name], member.stats
-        cache: tuple[float, float] = (tally.estimated_tokens, tally.predicted_hits)
-        if stats and stats.cache_queries is not None:
-            cache = (stats.cache_queries, stats.cache_hits or 0)
-        return (tally.final_choices, *cache, tally.ttft_sum, tally.ttft_count)
+
+def _step(was: Tally, old: EngineStats | None, now: Tally, new: EngineStats | None) -> Step:
+    prompt = now.estimated_tokens - was.estimated_tokens
+    cached = now.predicted_hits - was.predicted_hits
+    # A backend's counters run from its own start: only two readings of one run make a step.
+    if old and new and not new.restarted_since(old) and old.cache_queries is not None:
+        queries = int((new.cache_queries or 0) - old.cache_queries)
+        hits = int((new.cache_hits or 0) - (old.cache_hits or 0))
+        if 0 <= hits <= queries:
+            prompt, cached = queries, hits
+    requests, ttft = now.final_choices - was.final_choices, now.ttft_sum - was.ttft_sum
+    return Step(requests, prompt, cached, round(ttft * 1000), now.ttft_count - was.ttft_count)
