@@ -34,15 +34,10 @@ async def watch_kubernetes(source: KubernetesSource) -> AsyncGenerator[list[Targ
                 known, version = await api.read_all()
                 while True:
                     yield _merged(known)
-                    async for kind, resource in api.watch(version):
-                        name, version = _name(resource), resource["metadata"]["resourceVersion"]
-                        if kind == "BOOKMARK":
-                            continue
-                        targets = [] if kind == "DELETED" else _targets(source, resource)
-                        if targets != known.pop(name, []):
-                            yield _merged(known | {name: targets})
-                        if targets:
-                            known[name] = targets
+                    async for events in api.watch(version):
+                        version = events[-1]["object"]["metadata"]["resourceVersion"]
+                        if sum(_apply(source, event, known) for event in events):
+                            yield _merged(known)
                     await asyncio.sleep(0.1)  # In case every watch ends at once.
             except _Expired:
                 await asyncio.sleep(0.1)
@@ -75,28 +70,29 @@ class _Api:
                 return known, page["metadata"]["resourceVersion"]
             query["continue"] = more
 
-    async def watch(self, version: str) -> AsyncIterator[tuple[str, Resource]]:
+    async def watch(self, version: str) -> AsyncIterator[list[Resource]]:
+        """Yield all events that have arrived, so that a rollout's burst is one change."""
         query = {"watch": "1", "resourceVersion": version, "allowWatchBookmarks": "true"}
         query["timeoutSeconds"] = str(WATCH_SECONDS)
         # A socket timeout, since a total one would also run while the caller handles an event.
         async with await self._get(query, WATCH_SECONDS + _GRACE_SECONDS) as response:
-            while line := await response.content.readline(max_line_length=16 << 20):
-                event = msgspec.json.decode(line)
-                if event["type"] != "ERROR":
-                    yield event["type"], event["object"]
-                elif event["object"].get("code") == 410:
-                    raise _Expired
-                else:
-                    raise OSError(f"the watch failed: {event['object'].get('message')}")
+            rest = b""
+            async for data in response.content.iter_any():
+                *lines, rest = (rest + data).split(b"\n")
+                events = [msgspec.json.decode(line) for line in lines]
+                for status in (event["object"] for event in events if event["type"] == "ERROR"):
+                    if status.get("code") == 410:
+                        raise _Expired
+                    raise OSError(f"the watch failed: {status.get('message')}")
+                if events:
+                    yield events
 
     async def _get(self, query: dict[str, str], silence: float) -> aiohttp.ClientResponse:
-        token = (
-            await asyncio.to_thread((self._account / "token").read_text)
-        ).strip()  # It rotates.
+        token = await asyncio.to_thread((self._account / "token").read_text)  # It rotates.
         response = await self._http.get(
             self._url,
             params={"labelSelector": self._selector, **query},
-            headers={"Authorization": f"Bearer {token}"},
+            headers={"Authorization": f"Bearer {token.strip()}"},
             ssl=self._tls,
             timeout=aiohttp.ClientTimeout(connect=_GRACE_SECONDS, sock_read=silence),
         )
@@ -113,8 +109,21 @@ def _name(resource: Resource) -> str:
     return str(resource["metadata"].get("name"))
 
 
+def _apply(source: KubernetesSource, event: Resource, known: dict[str, list[Target]]) -> bool:
+    """Return whether the event changed anything."""
+    if event["type"] == "BOOKMARK":
+        return False
+    name = _name(event["object"])
+    before = known.pop(name, [])
+    if event["type"] != "DELETED":
+        known[name] = _targets(source, event["object"])
+    return known.get(name, []) != before
+
+
 def _merged(known: dict[str, list[Target]]) -> list[Target]:
-    return [target for name in sorted(known) for target in known[name]]
+    targets = [target for name in sorted(known) for target in known[name]]
+    # A dual-stack Service lists each pod twice, which would split its load and its cache in two.
+    return [target for target in targets if ":" not in target.endpoint.host] or targets
 
 
 def _targets(source: KubernetesSource, resource: Resource) -> list[Target]:
