@@ -1,0 +1,57 @@
+groups:
+  - name: lbproxy
+    rules:
+      - alert: LbproxyDown
+        expr: up{job="lbproxy"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+
+      # Also fires for an empty fleet, which has no series. Delete it if you scale to zero.
+      - alert: LbproxyNoBackend
+        expr: up{job="lbproxy"} == 1 unless on (instance) lbproxy_backend_up == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has no backend that takes requests."
+
+      - alert: LbproxyBackendDown
+        expr: max by (backend) (lbproxy_backend_up) == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.backend }} takes no requests. The dashboard at /admin/ says why."
+
+      - alert: LbproxyServerErrors
+        expr: >
+          sum by (model) (rate(lbproxy_requests_total{status=~"5.."}[5m]))
+          / sum by (model) (rate(lbproxy_requests_total[5m])) > 0.05
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} get a 5xx."
+
+      - alert: LbproxyShedding
+        expr: sum by (error) (rate(lbproxy_errors_total{error=~"queue_full|queue_timeout|buffer_full"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests are refused with {{ $labels.error }}. The fleet is too small for the load."
+
+      - alert: LbproxySlowFirstToken
+        expr: histogram_quantile(0.95, sum by (le) (rate(lbproxy_ttft_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "One stream in twenty waits over 10 s for its first token."
+
+      # Only while the proxy expects many hits: traffic that shares no prefixes is no fault.
+      - alert: LbproxyCacheMisses
+        expr: >
+          max by (backend) (rate(lbproxy_backend_reported_cached_tokens_total[15m]))
+          < 0.5 * (sum by (backend) (rate(lbproxy_backend_predicted_cached_tokens_total[15m])) > 100)
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.backend }} finds under half of the expected tokens in its cache. Run lbproxy check."

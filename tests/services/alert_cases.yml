@@ -1,0 +1,43 @@
+# For `promtool test rules`. Each fault has a healthy twin, which must stay quiet.
+rule_files: [../../config/prometheus/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="lbproxy", instance="dead"}', values: 0x40 }
+      - { series: 'up{job="lbproxy", instance="empty"}', values: 1x40 }
+      - { series: 'up{job="lbproxy", instance="cut-off"}', values: 1x40 }
+      - { series: 'up{job="lbproxy", instance="fine"}', values: 1x40 }
+      - { series: 'lbproxy_backend_up{instance="cut-off", backend="a"}', values: 0x40 }
+      - { series: 'lbproxy_backend_up{instance="fine", backend="a"}', values: 1x40 }
+      - { series: 'lbproxy_backend_up{instance="fine", backend="b"}', values: 0x40 }
+      - { series: 'lbproxy_requests_total{model="failing", status="200"}', values: 0+90x40 }
+      - { series: 'lbproxy_requests_total{model="failing", status="502"}', values: 0+10x40 }
+      - { series: 'lbproxy_requests_total{model="fine", status="400"}', values: 0+99x40 }
+      - { series: 'lbproxy_requests_total{model="fine", status="502"}', values: 0+1x40 }
+      - { series: 'lbproxy_errors_total{error="queue_full"}', values: 0+5x40 }
+      - { series: 'lbproxy_errors_total{error="queue_timeout"}', values: 7x40 }
+      - { series: 'lbproxy_errors_total{error="client_left"}', values: 0+5x40 }
+      - { series: 'lbproxy_ttft_seconds_bucket{le="10.0"}', values: 0+100x20 2050+50x19 }
+      - { series: 'lbproxy_ttft_seconds_bucket{le="30.0"}', values: 0+100x40 }
+      - { series: 'lbproxy_ttft_seconds_bucket{le="+Inf"}', values: 0+100x40 }
+      - { series: 'lbproxy_backend_predicted_cached_tokens_total{backend="cold"}', values: 0+60000x40 }
+      - { series: 'lbproxy_backend_reported_cached_tokens_total{backend="cold"}', values: 0+600x40 }
+      - { series: 'lbproxy_backend_predicted_cached_tokens_total{backend="warm"}', values: 0+60000x40 }
+      - { series: 'lbproxy_backend_reported_cached_tokens_total{backend="warm"}', values: 0+50000x40 }
+      - { series: 'lbproxy_backend_predicted_cached_tokens_total{backend="idle"}', values: 0+60x40 }
+      - { series: 'lbproxy_backend_reported_cached_tokens_total{backend="idle"}', values: 0x40 }
+    promql_expr_test:
+      - expr: ALERTS{alertname="LbproxySlowFirstToken"}
+        eval_time: 20m
+        exp_samples: []
+      - expr: sum without (alertstate, severity, job) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="LbproxyDown", instance="dead"}', value: 1 }
+          - { labels: '{alertname="LbproxyNoBackend", instance="empty"}', value: 1 }
+          - { labels: '{alertname="LbproxyNoBackend", instance="cut-off"}', value: 1 }
+          - { labels: '{alertname="LbproxyBackendDown", backend="b"}', value: 1 }
+          - { labels: '{alertname="LbproxyServerErrors", model="failing"}', value: 1 }
+          - { labels: '{alertname="LbproxyShedding", error="queue_full"}', value: 1 }
+          - { labels: '{alertname="LbproxySlowFirstToken"}', value: 1 }
+          - { labels: '{alertname="LbproxyCacheMisses", backend="cold"}', value: 1 }
