@@ -22,11 +22,12 @@ from lbproxy.observe.site import Site
 from lbproxy.observe.trace import TraceLog
 from lbproxy.proxy.access import Access, bearer_line
 from lbproxy.proxy.body import Bodies
+from lbproxy.proxy.client import Service
 from lbproxy.proxy.cors import Cors
 from lbproxy.proxy.forward import Forwarder
 from lbproxy.proxy.frontend import Frontend
 from lbproxy.proxy.routes import Routes
-from lbproxy.proxy.server import start_server
+from lbproxy.proxy.server import Server
 from lbproxy.proxy.watch import Watch
 from lbproxy.routing.order import make_order
 from lbproxy.routing.scheduler import Scheduler
@@ -133,17 +134,18 @@ class Relay:
             bodies=Bodies(settings.max_body_size, buffer_size, settings.client_timeout),
             forwarder=Forwarder(self._pool, self._watch, settings.hide_placement),
             prefix_chars=settings.prefix_char_length,
-            request_timeout=settings.request_timeout or None,
+            request_timeout=settings.request_timeout,
             stream_keepalive=settings.stream_keepalive,
         )
         self.drain = self._frontend.drain
+        service = Service(self._frontend.handle, settings.idle_timeout)
+        self._server = Server(service, min(settings.idle_timeout, settings.client_timeout))
 
     async def start(self) -> None:
-        tls, idle_timeout = self._settings.server_tls(), self._settings.idle_timeout
         self._watching = asyncio.create_task(self._watch.run())
-        self._runner = await start_server(self._frontend, self._listener, tls, idle_timeout)
+        await self._server.start(self._listener, self._settings.server_tls())
 
     async def close(self) -> None:
-        await self._runner.cleanup()
+        await self._server.close()
         self._watching.cancel()
         self._pool.close()

@@ -2,9 +2,7 @@
 
 import asyncio
 
-from aiohttp import HttpVersion11, web
-from aiohttp.http import HttpProcessingError
-
+from lbproxy.proxy.request import Request
 from lbproxy.routing.refusal import Refusal
 
 MIN_BYTES_PER_SECOND = 8 << 10  # Past the timeout, a body must have arrived at least this fast.
@@ -16,42 +14,31 @@ class Bodies:
         self.held = 0
         """Bytes in memory. Whoever reads a body subtracts its length when done with it."""
 
-    async def read(self, request: web.BaseRequest, noted: dict[bytes, bytes]) -> bytes:
-        content = request.content
-        try:
-            if content.is_eof():  # The usual case, and it needs no timer.
-                body = content.read_nowait()
-                self._check(len(body), len(body))
-                self.held += len(body)
-                return body
-            declared = int(noted.get(b"content-length", 0))
-            self._check(declared, declared)
-            expects = noted.get(b"expect", b"").lower() == b"100-continue"
-            if expects and request.version >= HttpVersion11 and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            return await self._read_in_parts(request)
-        except (HttpProcessingError, web.RequestPayloadError):
-            raise Refusal(400, "bad_body", "The request body's framing is broken.") from None
+    async def read(self, request: Request) -> bytes:
+        if not request.complete:
+            await self._wait_for_all(request)
+        self._check(request.body_size, request.body_size)
+        self.held += request.body_size
+        body = b"".join(request.body_parts)
+        request.body_parts.clear()
+        return body
 
-    async def _read_in_parts(self, request: web.BaseRequest) -> bytes:
-        loop, parts, size = asyncio.get_running_loop(), [], 0
-        start = loop.time()
+    async def _wait_for_all(self, request: Request) -> None:
+        declared = int(request.noted.get(b"content-length", 0))
+        self._check(declared, declared)
+        if request.http11 and request.noted.get(b"expect", b"").lower() == b"100-continue":
+            request.client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        time, counted = asyncio.get_running_loop().time, 0
+        start = time()
         try:
-            async with asyncio.timeout(self._timeout) as deadline:
-                while part := await request.content.readany():
-                    self._check(size + len(part), len(part))
-                    parts.append(part)
-                    size += len(part)
-                    self.held += len(part)
-                    earned = min(loop.time(), start + size / MIN_BYTES_PER_SECOND)
-                    if earned + self._timeout > (deadline.when() or 0) + self._timeout / 16:
-                        deadline.reschedule(earned + self._timeout)
-        except BaseException as error:
-            self.held -= size
-            if isinstance(error, TimeoutError):
-                raise Refusal(408, "body_timeout", "The request body stopped arriving.") from None
-            raise
-        return b"".join(parts)
+            while not request.complete:
+                self._check(request.body_size, request.body_size - counted)
+                self.held += request.body_size - counted
+                counted = request.body_size
+                earned = min(time(), start + counted / MIN_BYTES_PER_SECOND)
+                await request.client.more_body(earned + self._timeout)
+        finally:
+            self.held -= counted
 
     def _check(self, size: int, more: int) -> None:
         if size > self._max_size:

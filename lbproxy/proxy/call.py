@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from aiohttp import web
-
 from lbproxy.fleet.seam import Ask
 from lbproxy.proxy.access import Access
 from lbproxy.proxy.body import Bodies
 from lbproxy.proxy.headers import session_hash
 from lbproxy.proxy.multipart import form_fields
+from lbproxy.proxy.request import Request
 from lbproxy.proxy.routes import Kind, Route, stored_id
 from lbproxy.routing.decode import decode_object
 from lbproxy.routing.describe import describe
@@ -17,64 +16,57 @@ from lbproxy.upstream.pool import Origin
 
 
 class Call:
-    __slots__ = ("_bodies", "_lines", "_method", "_rank_line", "_target", "ask", "body")
+    __slots__ = ("_bodies", "_request", "ask", "body")
 
-    def __init__(self, request: web.BaseRequest, lines: bytes, body: bytes, bodies: Bodies) -> None:
-        self.body, self._bodies, self._lines = body, bodies, lines
-        self._method, self._rank_line = request.method.encode(), b""
-        # The raw path is the whole URL when a client speaks as if to a forward proxy.
-        target = request.raw_path if request.raw_path[0] == "/" else request.rel_url.raw_path_qs
-        self._target = target.encode("utf-8", "surrogateescape")
+    def __init__(self, request: Request, body: bytes, bodies: Bodies) -> None:
+        self._request, self.body, self._bodies = request, body, bodies
 
     def prepare(
-        self,
-        route: Route,
-        noted: dict[bytes, bytes],
-        tenant: str,
-        request_id: str,
-        access: Access,
-        prefix_chars: int,
+        self, route: Route, tenant: str, request_id: str, access: Access, prefix_chars: int
     ) -> None:
-        fields = self._fields(noted.get(b"content-type", b""))
-        prefills = route.kind is Kind.PROMPT
-        prompt = describe(fields, prefix_chars, prefills=prefills) if fields else Prompt()
-        claimed = noted.get(b"x-vllm-priority")
-        has_priority = claimed is not None or prompt.priority != 0
-        prompt.priority = access.grant_priority(tenant, claimed, prompt.priority)
+        request, noted, fields = self._request, self._request.noted, self._fields()
+        prompt = (
+            describe(fields, prefix_chars, prefills=route.kind is Kind.PROMPT)
+            if fields
+            else Prompt()
+        )
         prompt.tenant, prompt.body_bytes = tenant, len(self.body)
         prompt.affinity = session_hash(noted) or prompt.affinity
-
+        claimed = noted.get(b"x-vllm-priority")
+        has_claim = claimed is not None or prompt.priority != 0
+        prompt.priority = access.grant_priority(tenant, claimed, prompt.priority)
+        if has_claim or prompt.priority:
+            request.lines.append(b"x-vllm-priority: %d\r\n" % prompt.priority)
         credentials = access.credentials(noted)
-        self.ask = Ask(prompt, lacks_model=fields is not None and not fields.get("model"))
-        if route.kind is Kind.STORED:
-            path = self._target.partition(b"?")[0].decode(errors="replace")
-            self.ask = Ask(prompt, False, stored_id(path), credentials)
-        elif (
-            fields and isinstance(previous := fields.get("previous_response_id"), str) and previous
-        ):
-            self.ask.stored_id = previous.encode(errors="replace").decode()
-            self.ask.credentials = credentials
+        request.lines.append(b"%bx-request-id: %b\r\n" % (credentials, request_id.encode()))
+        if self.body or request.method not in (b"GET", b"HEAD"):
+            request.lines.append(b"content-length: %d\r\n" % len(self.body))
 
-        self._lines += b"%bx-request-id: %b\r\n" % (credentials, request_id.encode())
-        if has_priority or prompt.priority:
-            self._lines += b"x-vllm-priority: %d\r\n" % prompt.priority
-        if self.body or self._method not in (b"GET", b"HEAD"):
-            self._lines += b"content-length: %d\r\n" % len(self.body)
-        if rank := noted.get(b"x-data-parallel-rank"):
-            self._rank_line = b"x-data-parallel-rank: %b\r\n" % rank
+        if route.kind is Kind.STORED:
+            self.ask = Ask(prompt, False, stored_id(request.path), credentials)
+        elif fields is None:
+            self.ask = Ask(prompt)
+        elif (previous := fields.get("previous_response_id")) and isinstance(previous, str):
+            self.ask = Ask(prompt, False, previous.encode(errors="replace").decode(), credentials)
+        else:
+            self.ask = Ask(prompt, not fields.get("model"))
 
     def head(self, origin: Origin) -> bytes:
-        lines = self._lines + self._rank_line if origin.endpoint.rank is None else self._lines
-        return origin.head(self._method, self._target, lines)
+        request, lines = self._request, b"".join(self._request.lines)
+        if (rank := request.noted.get(b"x-data-parallel-rank")) and origin.endpoint.rank is None:
+            lines += b"x-data-parallel-rank: %b\r\n" % rank
+        return origin.head(request.method, request.target, lines)
 
     def drop_body(self) -> None:
         """Once output has begun the request cannot move, so a long stream need not keep it."""
         self._bodies.held -= len(self.body)
-        self.body = self._lines = b""
+        self.body = b""
+        self._request.lines.clear()
 
-    def _fields(self, content_type: bytes) -> dict[str, Any] | None:
+    def _fields(self) -> dict[str, Any] | None:
         if not self.body:
             return None
+        content_type = self._request.noted.get(b"content-type", b"")
         if content_type[:10].lower() == b"multipart/":
             return form_fields(content_type, self.body)
         return decode_object(self.body)

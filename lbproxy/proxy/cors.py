@@ -2,25 +2,22 @@
 
 from collections.abc import Collection
 
-from aiohttp import web
+from lbproxy.proxy.request import Request
 
 
 class Cors:
     def __init__(self, origins: Collection[str]) -> None:
         self._origins = {origin.rstrip("/").lower().encode() for origin in origins}
 
-    def headers(self, origin: bytes | None) -> dict[str, str]:
-        if origin is None or not (b"*" in self._origins or origin.lower() in self._origins):
-            return {}
-        return {
-            "Access-Control-Allow-Origin": "*" if b"*" in self._origins else origin.decode(),
-            "Access-Control-Expose-Headers": "*",
-        }
-
-    def preflight(self, request: web.BaseRequest, origin: bytes | None) -> web.Response:
-        if headers := self.headers(origin):
-            headers["Access-Control-Allow-Methods"] = "*"
-            # A wildcard would not cover Authorization.
-            asked = request.headers.get("Access-Control-Request-Headers", "")
-            headers |= {"Access-Control-Allow-Headers": asked, "Access-Control-Max-Age": "600"}
-        return web.Response(status=204, headers=headers | {"Vary": "Origin"})
+    def lines(self, request: Request) -> bytes:
+        origin, anyone = request.noted.get(b"origin"), b"*" in self._origins
+        lines = b"vary: Origin\r\n"
+        if origin is None or not (anyone or origin.lower() in self._origins):
+            return lines
+        lines += b"access-control-allow-origin: %b\r\n" % (b"*" if anyone else origin)
+        if request.method != b"OPTIONS":
+            return lines + b"access-control-expose-headers: *\r\n"
+        # A wildcard would not cover Authorization.
+        asked = request.noted.get(b"access-control-request-headers", b"")
+        lines += b"access-control-allow-methods: *\r\naccess-control-max-age: 600\r\n"
+        return lines + b"access-control-allow-headers: %b\r\n" % asked

@@ -11,7 +11,7 @@ import asyncio
 from lbproxy.fleet.seam import Outcome
 from lbproxy.proxy import events
 from lbproxy.proxy.events import Opening
-from lbproxy.proxy.headers import reply_headers
+from lbproxy.proxy.headers import reply_lines
 from lbproxy.proxy.reply import Reply
 from lbproxy.upstream.connection import Connection, Headers
 from lbproxy.upstream.pool import Exhausted, Origin, Unreachable
@@ -24,26 +24,29 @@ _COLON = ord(":")
 
 class Exchange:
     __slots__ = (
-        *("_before", "_change", "_comments", "_connection", "_failure", "_held_bytes", "_last"),
-        *("_loop", "_partial", "_reply", "_stale", "_unhurried", "backend", "ended", "flowing"),
-        *("headers", "held", "is_events", "paused", "pieces", "pieces_seen", "since", "status"),
+        *("_before", "_change", "_connection", "_failure", "_fields", "_headers", "_held_bytes"),
+        *("_last", "_loop", "_partial", "_reply", "_stale", "_unhurried", "backend", "ended"),
+        *("flowing", "held", "is_events", "paused", "pieces", "pieces_seen", "since", "status"),
         *("streamed", "verdict"),
     )
+    _headers: Headers
+    _fields: dict[bytes, bytes]
 
-    def __init__(self, reply: Reply, backend: str, streamed: bool) -> None:
-        self.backend, self.streamed = backend, streamed
-        self.status, self.held = 0, list[bytes]()
-        self.headers: Headers = []
+    def __init__(
+        self, reply: Reply, backend: str, streamed: bool, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self.backend, self.streamed, self.status = backend, streamed, 0
+        self.held: list[bytes] = []
         self.verdict: Outcome | None = None
         self.is_events = self.flowing = self.paused = self.ended = False
         self.pieces = self.pieces_seen = 0  # Writes of output; and their count at the last sweep.
-        self._reply, self._loop = reply, asyncio.get_running_loop()
+        self._reply, self._loop = reply, loop
         self.since = self._loop.time()
         self._connection: Connection | None = None
         self._change: asyncio.Future[None] | None = None
         self._failure: Outcome | None = None
         self._partial: bytearray | None = None
-        self._comments = self._before = self._last = b""
+        self._before = self._last = b""
         self._held_bytes = 0
         self._stale = self._unhurried = False
 
@@ -60,10 +63,6 @@ class Exchange:
             self._connection.send(head, body, self)
             while self.verdict is None and self._failure is None:
                 await self._changed()
-                if self._comments:
-                    await self._reply.open(200, reply_headers(self.headers), events=True)
-                    self._reply.write(self._comments)
-                    self._comments = b""
             if not self._stale:
                 break
             connection, self._failure, self._stale = None, None, False
@@ -78,11 +77,12 @@ class Exchange:
 
     async def flow(self) -> Outcome | None:
         """Relay the rest of the answer. Return the failure that cut it, if one did."""
-        await self._reply.open(self.status, reply_headers(self.headers), events=self.is_events)
-        self.flowing, held, self.held, self.headers = True, self.held, [], []
+        length = self._fields.get(b"content-length")
+        self._reply.begin(self.status, self.header_lines(), length, events=self.is_events)
+        self.flowing, held, self.held = True, self.held, []
         if held:
             self._write(b"".join(held))
-        del held
+        del held, self._headers, self._fields  # Thousands of open streams would each keep them.
         while self._connection:
             if not self.paused:
                 await self._changed()
@@ -92,6 +92,9 @@ class Exchange:
             if self._connection:
                 self._connection.transport.resume_reading()
         return self._failure
+
+    def header_lines(self) -> list[bytes]:
+        return reply_lines(self._headers, self._fields.get(b"connection"))
 
     def tail(self) -> bytes:
         """The last two writes, where the usage or a final error is."""
@@ -108,9 +111,8 @@ class Exchange:
             self._connection.abort()
             self._connection = None
 
-    def on_head(self, status: int, headers: Headers) -> None:
-        self.status, self.headers = status, headers
-        fields = dict(headers)
+    def on_head(self, status: int, headers: Headers, fields: dict[bytes, bytes]) -> None:
+        self.status, self._headers, self._fields = status, headers, fields
         kind = fields.get(b"content-type", b"").lower()
         encoded = fields.get(b"content-encoding", b"identity") != b"identity"
         self.is_events = status == 200 and kind.startswith(b"text/event-stream") and not encoded
@@ -187,8 +189,8 @@ class Exchange:
                 return
             data = data[len(event) :]
             if kind is Opening.COMMENT:
-                self._comments += event
-                self._wake()
+                self._reply.begin(200, self.header_lines(), None, events=True)
+                self._reply.write(event)
             else:
                 self.held.append(event)
 

@@ -5,9 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-
-from aiohttp import web
-from multidict import CIMultiDict
+from urllib.parse import unquote
 
 from lbproxy.fleet.seam import Control, PageReply, PageRequest, Record, Ticket
 from lbproxy.proxy.access import Access
@@ -15,8 +13,9 @@ from lbproxy.proxy.body import Bodies
 from lbproxy.proxy.call import Call
 from lbproxy.proxy.cors import Cors
 from lbproxy.proxy.forward import Forwarder
-from lbproxy.proxy.headers import request_id, session_hash, split_request_headers
+from lbproxy.proxy.headers import request_id, session_hash
 from lbproxy.proxy.reply import Reply
+from lbproxy.proxy.request import Request
 from lbproxy.proxy.routes import Kind, Route, Routes
 from lbproxy.routing.refusal import Refusal
 
@@ -24,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _FORWARDED = (Kind.PROMPT, Kind.PLAIN, Kind.STORED)
 _SHUTTING_DOWN = (503, "shutting_down", "The proxy is shutting down.")
+_TOO_LATE = (504, "request_timeout", "The request took longer than the proxy allows.")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -36,76 +36,62 @@ class Frontend:
     bodies: Bodies
     forwarder: Forwarder
     prefix_chars: int
-    request_timeout: float | None
+    request_timeout: float
     stream_keepalive: float
 
     def __post_init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._open: set[asyncio.Timeout] = set()
+        self._open: set[Request] = set()
         self._idle = asyncio.Event()
         self._draining = self._closed = False
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        noted, lines = split_request_headers(request.raw_headers)
-        record = Record(request_id(noted), "other")
-        reply = Reply(request, record)
-        if self.cors:
-            if request.method == "OPTIONS":
-                return self.cors.preflight(request, noted.get(b"origin"))
-            reply.cors = True
-            reply.added |= self.cors.headers(noted.get(b"origin"))
+    async def handle(self, request: Request) -> None:
+        record = Record(request_id(request.noted), "other")
+        reply = Reply(request, record, self._loop)
         call: Call | None = None
         ticket: Ticket | None = None
-        keepalive: asyncio.Task[None] | None = None
-        recorded, deadline = True, asyncio.timeout(self.request_timeout)
+        timers: list[asyncio.Task[None] | asyncio.TimerHandle] = []
+        recorded = True
+        self._open.add(request)
         try:
-            route = self.routes.find(request.method, request.rel_url.raw_path)
-            record.route = route.label
-            if route.kind not in _FORWARDED:
-                recorded = route.kind in (Kind.MODELS, Kind.ADMIN_CHANGE)
-                response: web.StreamResponse = await self._page(request, route, noted, reply)
-            else:
-                tenant = self.access.tenant(noted)
-                if self._closed:
-                    raise Refusal(*_SHUTTING_DOWN)
-                async with deadline:
-                    self._open.add(deadline)
-                    call = Call(request, lines, await self.bodies.read(request, noted), self.bodies)
-                    call.prepare(
-                        route, noted, tenant, record.request_id, self.access, self.prefix_chars
-                    )
-                    del noted, lines  # Thousands of open streams would each keep them.
-                    if self.stream_keepalive and call.ask.prompt.stream:
-                        keepalive = asyncio.create_task(reply.keep_alive(self.stream_keepalive))
-                    ticket = self.control.ticket(call.ask)
-                    response = await self.forwarder.forward(call, reply, ticket)
+            route = self._admit(request, reply)
+            if route is None or route.kind not in _FORWARDED:
+                recorded = route is not None and route.kind in (Kind.MODELS, Kind.ADMIN_CHANGE)
+                await self._answer_ourselves(request, route, reply)
+                return
+            tenant = self.access.tenant(request.noted)
+            if self.request_timeout:
+                late = Refusal(*_TOO_LATE)
+                timers.append(self._loop.call_later(self.request_timeout, request.interrupt, late))
+            call = Call(request, await self.bodies.read(request), self.bodies)
+            call.prepare(route, tenant, record.request_id, self.access, self.prefix_chars)
+            if self.stream_keepalive and call.ask.prompt.stream:
+                timers.append(asyncio.create_task(reply.keep_alive(self.stream_keepalive)))
+            ticket = self.control.ticket(call.ask)
+            await self.forwarder.forward(call, reply, ticket)
         except Refusal as refusal:
-            response = reply.refuse(refusal)
-        except TimeoutError:
-            late = (504, "request_timeout", "The request took longer than the proxy allows.")
-            response = reply.refuse(Refusal(*(_SHUTTING_DOWN if self._closed else late)))
-        except (asyncio.CancelledError, ConnectionError):
-            record.error = "client_left"
-            raise asyncio.CancelledError from None  # aiohttp ends the connection quietly on this.
+            reply.refuse(refusal)
+        except asyncio.CancelledError:
+            if request.error is None or request.client.task.uncancel():
+                record.error = "client_left"
+                raise
+            reply.refuse(request.error)
         except Exception:
             log.exception("Request %s failed in the proxy", record.request_id)
-            response = reply.refuse(Refusal(500, "internal_error", "The proxy failed."))
+            reply.refuse(Refusal(500, "internal_error", "The proxy failed."))
         finally:
-            if keepalive:
-                keepalive.cancel()
-            if call:
+            for timer in timers:
+                timer.cancel()
+            if call and call.body:
                 call.drop_body()
             record.duration = self._loop.time() - reply.started
             if ticket:
                 ticket.close(record)
             elif recorded:
                 self.control.refused(record)
-            self._open.discard(deadline)
+            self._open.remove(request)
             if self._closed and not self._open:
                 self._idle.set()
-        if self._draining or record.status == 408:
-            response.force_close()
-        return response
 
     async def drain(self, notice: float, timeout: float) -> None:
         """Fail `/ready`, serve on for `notice` seconds, then wait for the open requests.
@@ -115,32 +101,47 @@ class Frontend:
         self._draining = True
         await asyncio.sleep(min(notice, timeout))
         self._closed = True
+        self._idle.clear()
         if self._open:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), max(0, timeout - notice))
-        for deadline in self._open:
-            if not deadline.expired():
-                deadline.reschedule(0)
+        for request in self._open:
+            request.interrupt(Refusal(*_SHUTTING_DOWN))
         if self._open:
             await self._idle.wait()
 
-    async def _page(
-        self, request: web.BaseRequest, route: Route, noted: dict[bytes, bytes], reply: Reply
-    ) -> web.Response:
+    def _admit(self, request: Request, reply: Reply) -> Route | None:
+        """None stands for a CORS preflight."""
+        if self._draining:
+            request.keep_alive = False
+        if request.error:
+            raise request.error
+        if self.cors:
+            reply.cors = self.cors.lines(request)
+            if request.method == b"OPTIONS":
+                return None
+        route = self.routes.find(request.method, request.path)
+        reply.record.route = route.label
+        if self._closed and route.kind in _FORWARDED:
+            raise Refusal(*_SHUTTING_DOWN)
+        return route
+
+    async def _answer_ourselves(self, request: Request, route: Route | None, reply: Reply) -> None:
+        if route is None:
+            return reply.own(204, {}, b"")
         if route.label == "/health":
-            return reply.whole(200, CIMultiDict({"Content-Type": "text/plain"}), b"ok\n")
+            return reply.own(200, {"Content-Type": "text/plain"}, b"ok\n")
         if route.label == "/ready" and self._draining:
             raise Refusal(*_SHUTTING_DOWN)
-        asked = PageRequest(request.rel_url.path.encode(errors="replace").decode())
-        asked.affinity = session_hash(noted)
+        asked = PageRequest(unquote(request.path), affinity=session_hash(request.noted))
         if route.kind is Kind.MODELS:
-            self.access.tenant(noted)
-            asked.credentials = self.access.credentials(noted)
+            self.access.tenant(request.noted)
+            asked.credentials = self.access.credentials(request.noted)
         elif route.kind is not Kind.STATUS:
-            self.access.require_admin(noted, to_change=route.kind is Kind.ADMIN_CHANGE)
-            asked.body = await self.bodies.read(request, noted)
+            self.access.require_admin(request.noted, to_change=route.kind is Kind.ADMIN_CHANGE)
+            asked.body = await self.bodies.read(request)
         try:
             page = await self.pages(asked)
         finally:
             self.bodies.held -= len(asked.body)
-        return reply.whole(page.status, CIMultiDict(page.headers), page.body)
+        return reply.own(page.status, page.headers, page.body)

@@ -1,59 +1,58 @@
-"""The client's side of a request.
-
-A stream is written straight to the client's transport, sparing a task switch per event. That
-relies on aiohttp's `prepare` sending the headers at once and its `write_eof` sending only the last
-chunk.
-"""
+"""Writes the answer to a client."""
 
 import asyncio
-
-from aiohttp import HttpVersion11, web
-from multidict import CIMultiDict
+from email.utils import formatdate
+from http import HTTPStatus
 
 from lbproxy.fleet.seam import Record
 from lbproxy.proxy.errors import error_body, error_event, error_headers
+from lbproxy.proxy.request import Request
 from lbproxy.routing.refusal import Refusal
 
-_BACKED_UP_BYTES = 64 << 10
-_EVENT_STREAM = "text/event-stream; charset=utf-8"
+_BACKED_UP_BYTES = 64 << 10  # Where a transport starts to ask for a pause.
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\n"
 
 
 class Reply:
     __slots__ = (
-        *("_chunked", "_events", "_loop", "_request", "_transport", "_written_at", "added"),
-        *("cors", "record", "started", "stream"),
+        *("_chunked", "_events", "_request", "_time", "_transport", "_written_at", "begun"),
+        *("cors", "placement", "record", "started"),
     )
 
-    def __init__(self, request: web.BaseRequest, record: Record) -> None:
-        self._request, self.record = request, record
-        self._loop = asyncio.get_running_loop()
-        self.started = self._written_at = self._loop.time()
-        self.added = {"x-request-id": record.request_id}
-        self.cors = False  # If set, the proxy alone decides which origins are allowed.
-        self.stream: web.StreamResponse | None = None
-        """Set once a status has been sent and cannot be taken back."""
+    def __init__(self, request: Request, record: Record, loop: asyncio.AbstractEventLoop) -> None:
+        self._request, self._transport, self.record = request, request.client.transport, record
+        self._time = loop.time
+        self.started = self._written_at = loop.time()
+        self.placement = b""
+        self.cors = b""  # If set, these lines replace the backend's word on origins.
+        self.begun = False  # A status has been sent, and cannot be taken back.
         self._chunked = self._events = False
 
-    def whole(self, status: int, headers: CIMultiDict[str], body: bytes) -> web.Response:
-        self.record.status = status
-        return web.Response(status=status, headers=self._with_ours(headers), body=body)
+    def whole(self, status: int, lines: list[bytes], body: bytes) -> None:
+        if status not in (204, 304):
+            lines.append(b"content-length: %d\r\n" % len(body))
+        head = self._head(status, lines)
+        self._send(head if self._request.method == b"HEAD" else head + body)
 
-    async def open(self, status: int, headers: CIMultiDict[str], *, events: bool) -> None:
-        if self.stream is not None:
+    def own(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        """A whole answer that comes from no backend."""
+        fields = (*headers.items(), ("date", formatdate(usegmt=True)))
+        self.whole(status, [f"{name}: {value}\r\n".encode() for name, value in fields], body)
+
+    def begin(self, status: int, lines: list[bytes], length: bytes | None, *, events: bool) -> None:
+        if self.begun:
             return
-        if events:
-            headers.popall("Content-Length", None)  # Comments and an error may be added.
-        if "Content-Length" not in headers:
-            headers["X-Accel-Buffering"] = "no"
-        if (transport := self._request.transport) is None or transport.is_closing():
-            raise ConnectionResetError
-        self.record.status, self._events, self._transport = status, events, transport
-        self.stream = web.StreamResponse(status=status, headers=self._with_ours(headers))
-        if "Content-Length" not in headers:
-            self._chunked = self._request.version >= HttpVersion11
-            if not self._chunked:
-                self.stream.force_close()  # For HTTP/1.0, the close marks the end.
-        await self.stream.prepare(self._request)
+        self._events = events
+        if length is not None and not events:  # To events, comments and an error may be added.
+            lines.append(b"content-length: %b\r\n" % length)
+        elif self._request.http11:
+            self._chunked = True
+            lines.append(b"x-accel-buffering: no\r\ntransfer-encoding: chunked\r\n")
+        else:
+            self._request.keep_alive = False  # For HTTP/1.0, the close marks the end.
+            lines.append(b"x-accel-buffering: no\r\n")
+        self._send(self._head(status, lines))
 
     def write(self, data: bytes) -> bool:
         """Return True if the client has fallen behind, and should be waited for."""
@@ -61,41 +60,56 @@ class Reply:
         if transport.is_closing():
             return False
         transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-        self._written_at = self._loop.time()
+        self._written_at = self._time()
         return transport.get_write_buffer_size() > _BACKED_UP_BYTES
 
     async def drain(self) -> None:
-        await self._request.writer.drain()
+        await self._request.client.drain()
+
+    def end(self) -> None:
+        if self._chunked:
+            self._send(b"0\r\n\r\n")
 
     async def keep_alive(self, silence: float) -> None:
         """Until cancelled, send a comment whenever nothing has been sent for that long."""
-        while self._events or self.stream is None:
-            if (wait := self._written_at + silence - self._loop.time()) > 0.001:
+        while self._events or not self.begun:
+            if (wait := self._written_at + silence - self._time()) > 0.001:
                 await asyncio.sleep(wait)
                 continue
-            try:
-                await self.open(200, CIMultiDict({"Content-Type": _EVENT_STREAM}), events=True)
-            except ConnectionError:
-                return
+            self.begin(200, [_EVENT_STREAM], None, events=True)
             self.write(b": keep-alive\n\n")
-            self._written_at = self._loop.time()
+            self._written_at = self._time()
 
-    def refuse(self, refusal: Refusal) -> web.StreamResponse:
+    def refuse(self, refusal: Refusal) -> None:
         """Answer with an error, or cut an answer that has begun so that it cannot pass as whole."""
-        self.record.error, path = refusal.code, self._request.rel_url.raw_path
-        if self.stream is None:
-            headers = CIMultiDict(error_headers(refusal))
-            return self.whole(refusal.status, headers, error_body(refusal, path))
+        self.record.error, path = refusal.code, self._request.path
+        if not self.begun:
+            self.own(refusal.status, error_headers(refusal), error_body(refusal, path))
+            return
         if self._events:
             self.write(error_event(refusal, path))
         self._transport.close()  # Flushes, and leaves out the last chunk.
-        return self.stream
 
-    def _with_ours(self, headers: CIMultiDict[str]) -> CIMultiDict[str]:
+    def _head(self, status: int, lines: list[bytes]) -> bytes:
+        request, record = self._request, self.record
+        self.begun, record.status = True, status
         if self.cors:
-            for name in [name for name in headers if name.lower().startswith("access-control-")]:
-                headers.popall(name, None)
-            if "origin" not in headers.get("Vary", "").lower():
-                headers.add("Vary", "Origin")
-        headers.extend(self.added)
-        return headers
+            lines = [line for line in lines if not line.startswith(b"access-control-")]
+        if not (request.keep_alive and request.complete):
+            request.keep_alive = False
+            lines.append(b"connection: close\r\n")
+        elif not request.http11:
+            lines.append(b"connection: keep-alive\r\n")
+        return b"HTTP/1.%d %d %b\r\n%b%b%bx-request-id: %b\r\n\r\n" % (
+            request.http11,
+            status,
+            _PHRASES.get(status, b""),
+            b"".join(lines),
+            self.cors,
+            self.placement,
+            record.request_id.encode(),
+        )
+
+    def _send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)

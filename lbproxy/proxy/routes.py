@@ -23,10 +23,10 @@ class Route(NamedTuple):
     label: str
     """For logs and metrics, in place of a path that a client could vary without end."""
     kind: Kind
-    methods: tuple[str, ...]
+    methods: tuple[bytes, ...]
 
 
-_POST, _GET = ("POST",), ("GET", "HEAD")
+_POST, _GET = (b"POST",), (b"GET", b"HEAD")
 _PROMPT_PATHS = """
     /v1/chat/completions /v1/chat/completions/batch /v1/completions /v1/responses /v1/messages
     /generative_scoring /inference/v1/generate /v1/embeddings /v2/embed /pooling /classify
@@ -40,7 +40,7 @@ _FIXED = {
     for paths, kind, methods in (
         (_PROMPT_PATHS, Kind.PROMPT, _POST),
         (_PLAIN_PATHS, Kind.PLAIN, _POST),
-        ("/tokenizer_info", Kind.PLAIN, ("GET",)),
+        ("/tokenizer_info", Kind.PLAIN, (b"GET",)),
         ("/v1/models", Kind.MODELS, _GET),
         ("/health /ready /metrics /admin /admin/", Kind.STATUS, _GET),
         ("/admin/status", Kind.ADMIN_READ, _GET),
@@ -50,23 +50,25 @@ _FIXED = {
     for path in paths.split()
 }
 _MODEL = Route("/v1/models/{id}", Kind.MODELS, _GET)
-_RETRIEVE = Route("/v1/responses/{id}", Kind.STORED, ("GET",))
+_RETRIEVE = Route("/v1/responses/{id}", Kind.STORED, (b"GET",))
 _CANCEL = Route("/v1/responses/{id}/cancel", Kind.STORED, _POST)
 _STORED_PATH = re.compile(r"/v1/responses/([^/]+)(/cancel)?")
-_ANY_METHOD = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+_ANY_METHOD = (*_GET, *_POST, b"PUT", b"PATCH", b"DELETE")
 
 
 class Routes:
     def __init__(self, extra: Iterable[str]) -> None:
         self._extra = [Route(pattern, Kind.PROMPT, _ANY_METHOD) for pattern in extra]
 
-    def find(self, method: str, path: str) -> Route:
+    def find(self, method: bytes, path: str) -> Route:
         """`path` is still percent-encoded."""
         route = _FIXED.get(path) or self._find_variable(path)
         if route is None:
             raise Refusal(404, "not_found", "There is no such route.")
         if method not in route.methods:
-            raise Refusal(405, "method_not_allowed", f"Use {route.methods[0]} on this route.")
+            raise Refusal(
+                405, "method_not_allowed", f"Use {route.methods[0].decode()} on this route."
+            )
         return route
 
     def _find_variable(self, path: str) -> Route | None:

@@ -1,15 +1,13 @@
-"""The listening socket and aiohttp's server on it."""
+"""The listening socket, and the connections that it has accepted."""
 
-import logging
+import asyncio
 import socket
 import ssl
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
-from lbproxy.proxy.frontend import Frontend
+from lbproxy.proxy.client import ClientConnection, Service
 
 BACKLOG = 8192
+_FLUSH_SECONDS = 1.0
 
 
 def listen(host: str, port: int, client_timeout: float, *, shared: bool = False) -> socket.socket:
@@ -22,6 +20,7 @@ def listen(host: str, port: int, client_timeout: float, *, shared: bool = False)
         reuse_port=shared,
         dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6(),
     )
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Linux then drops a client that takes no data for this long. Only the kernel can tell
         # that from a slow one, as megabytes sit in its buffers.
@@ -30,27 +29,38 @@ def listen(host: str, port: int, client_timeout: float, *, shared: bool = False)
     return listener
 
 
-async def start_server(
-    frontend: Frontend, listener: socket.socket, tls: ssl.SSLContext | None, idle_timeout: float
-) -> web.ServerRunner:
-    logging.getLogger("aiohttp.server").addFilter(_without_request_text)
-    server = web.Server(
-        frontend.handle,
-        handler_cancellation=True,
-        auto_decompress=False,
-        access_log=None,
-        keepalive_timeout=idle_timeout,
-        lingering_time=2,  # Long enough for a client that is still sending to read its refusal.
-    )
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    await runner.setup()
-    await web.SockSite(runner, listener, ssl_context=tls, backlog=BACKLOG).start()
-    return runner
+class Server:
+    """Deadlines are swept, because a timer for each would cost on every request."""
 
+    def __init__(self, service: Service, shortest_timeout: float) -> None:
+        self._service, self._sweep_interval = service, min(1.0, shortest_timeout / 4)
+        self._loop = asyncio.get_running_loop()
 
-def _without_request_text(record: logging.LogRecord) -> bool:
-    """aiohttp's parser errors quote the offending header, which may hold a key."""
-    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
-        record.msg, record.args = "Refused a malformed request (%s)", (type(error).__name__,)
-        record.exc_info, record.levelname = None, "WARNING"
-    return True
+    async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._server = await self._loop.create_server(
+            lambda: ClientConnection(self._service),
+            sock=listener,
+            backlog=BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=self._service.idle_timeout if tls else None,
+        )
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    async def close(self) -> None:
+        self._server.close()
+        self._sweeper.cancel()
+        connections = self._service.connections
+        for connection in list(connections):
+            connection.transport.close()
+        deadline = self._loop.time() + _FLUSH_SECONDS
+        while connections and self._loop.time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        for connection in list(connections):
+            connection.transport.abort()
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(self._sweep_interval)
+            now = self._loop.time()
+            for connection in [each for each in self._service.connections if each.deadline < now]:
+                connection.time_out()

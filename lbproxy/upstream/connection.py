@@ -16,8 +16,8 @@ Headers = list[tuple[bytes, bytes]]
 
 
 class Listener(Protocol):
-    def on_head(self, status: int, headers: Headers) -> None:
-        """Header names are in lower case."""
+    def on_head(self, status: int, headers: Headers, fields: dict[bytes, bytes]) -> None:
+        """Names are in lower case. `fields` has each name's last value."""
 
     def on_data(self, data: bytes) -> None: ...
 
@@ -106,13 +106,13 @@ class Connection(asyncio.Protocol):
         status = self._parser.get_status_code()
         if status < 200 or self._listener is None:
             return
-        self._framed = status in (204, 304)
-        for name, value in headers:
-            if name == b"content-length" or (
-                name == b"transfer-encoding" and value.lower().rstrip().endswith(b"chunked")
-            ):
-                self._framed = True
-        self._listener.on_head(status, headers)
+        fields = dict(headers)
+        self._framed = (
+            b"content-length" in fields
+            or b"chunked" in fields.get(b"transfer-encoding", b"").lower()
+            or status in (204, 304)
+        )
+        self._listener.on_head(status, headers, fields)
         if self._bodiless and (listener := self._listener):
             self.abort()  # The parser cannot be told that no body follows.
             listener.on_end()

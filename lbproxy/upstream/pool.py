@@ -148,7 +148,7 @@ class _PageReader:
         self.ended = False
         self._status, self._body = 0, bytearray()
 
-    def on_head(self, status: int, headers: Headers) -> None:
+    def on_head(self, status: int, headers: Headers, fields: dict[bytes, bytes]) -> None:
         self._status = status
 
     def on_data(self, data: bytes) -> None:

@@ -1,0 +1,232 @@
+"""One client's connection: parses its requests and hands them to the handler, one at a time.
+
+The parsing is llhttp's, through httptools. aiohttp's server does the same job, but its objects and
+tasks for each request would add about 30% to the proxy's CPU time.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from math import inf
+from typing import cast
+
+import httptools
+
+from lbproxy.proxy.headers import NOTED, drop_nominated, origin_form
+from lbproxy.proxy.request import Request
+from lbproxy.routing.refusal import Refusal
+
+MAX_HEAD_BYTES = 64 << 10
+MAX_BODY_PARTS = 1 << 17  # Each costs a call, so one-byte chunks could hold the event loop.
+MAX_UNCLAIMED_BYTES = 1 << 20
+LINGER_SECONDS = 5.0
+
+
+@dataclass
+class Service:
+    """What all connections share."""
+
+    handler: Callable[[Request], Awaitable[None]]
+    idle_timeout: float
+    connections: set["ClientConnection"] = field(default_factory=set)
+
+
+class ClientConnection(asyncio.Protocol):
+    __slots__ = (
+        *("_backed_up", "_change", "_head_bytes", "_loop", "_parser", "_parsing", "_requests"),
+        *("_service", "_wants_body", "deadline", "task", "transport"),
+    )
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._loop = service, asyncio.get_running_loop()
+        self.deadline = self._loop.time() + service.idle_timeout
+        """For the head or the body that is awaited. The server calls `time_out` after it."""
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._parsing = Request(self)
+        self._head_bytes: int | None = None  # None outside a head.
+        self._requests: list[Request] = []  # The first is being handled; others are pipelined.
+        self._change: asyncio.Future[None] | None = None
+        self._backed_up = self._wants_body = False
+
+    async def more_body(self, deadline: float) -> None:
+        self.deadline, self._wants_body = deadline, True
+        self.transport.resume_reading()
+        try:
+            await self._changed()
+        finally:
+            self.deadline, self._wants_body = inf, False
+
+    async def drain(self) -> None:
+        while self._backed_up:
+            await self._changed()
+
+    def time_out(self) -> None:
+        self.deadline = inf
+        if self._wants_body:
+            self._requests[0].interrupt(Refusal(408, "body_timeout", "The body stopped arriving."))
+        else:
+            self.transport.close()
+
+    async def _serve(self) -> None:
+        requests, transport = self._requests, self.transport
+        try:
+            while not transport.is_closing():
+                if not requests:
+                    self.deadline = self._loop.time() + self._service.idle_timeout
+                    while not requests:
+                        await self._changed()
+                request, self.deadline = requests[0], inf
+                request.handling = True
+                await self._service.handler(request)
+                request.handling = False
+                if not (request.complete and request.keep_alive):
+                    break
+                del requests[0], request
+                if requests:
+                    await asyncio.sleep(0)  # A flood of pipelined requests must not hold the loop.
+                    if len(requests) == 1 and not transport.is_closing():
+                        transport.resume_reading()
+                if self._backed_up:
+                    await self.drain()
+        finally:
+            self._finish()
+
+    def _finish(self) -> None:
+        self._parser = None
+        if self.transport.is_closing() or (len(self._requests) == 1 and self._requests[0].complete):
+            self.transport.close()
+        else:
+            # Closing with input unread would reset the connection, and the answer would be lost.
+            self.deadline = self._loop.time() + LINGER_SECONDS
+            self.transport.resume_reading()
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+        self._requests.clear()
+        del self._parsing  # Like the parser it refers back to us, and would delay our freeing.
+
+    def _changed(self) -> asyncio.Future[None]:
+        self._change = self._loop.create_future()
+        return self._change
+
+    def _wake(self) -> None:
+        if self._change is not None and not self._change.done():
+            self._change.set_result(None)
+
+    def _reject(self, status: int, code: str, message: str) -> None:
+        """End the request that is being parsed, and with it the connection."""
+        if self._parser is None:
+            return
+        if self._head_bytes is not None or self._parsing.complete or not self._parsing.method:
+            self._parsing = Request(self)
+            self._requests.append(self._parsing)
+        self._parser = self._head_bytes = None
+        self._parsing.interrupt(Refusal(status, code, message))
+        self._wake()
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 on a POST. llhttp then stops before the body."""
+        if self._parser is None:
+            return
+        request = self._parsing
+        framing = [
+            b"%b: %b\r\n" % (name, request.noted[name])
+            for name in (b"content-length", b"transfer-encoding")
+            if name in request.noted
+        ]
+        request.complete = request.keep_alive = False
+        self._parser = httptools.HttpRequestParser(_BodyOnly(self))
+        self.data_received(
+            b"POST / HTTP/1.1\r\nconnection: close\r\n%b\r\n%b" % (b"".join(framing), rest)
+        )
+
+    # The event loop calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._service.connections.add(self)
+        self.task = self._loop.create_task(self._serve())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._service.connections.discard(self)
+        self.task.cancel()
+
+    def pause_writing(self) -> None:
+        self._backed_up = True
+
+    def resume_writing(self) -> None:
+        self._backed_up = False
+        self._wake()
+
+    def data_received(self, data: bytes) -> None:
+        if self._parser is None:
+            return
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:  # Its message may quote a key.
+            self._reject(400, "bad_request", "The request is not valid HTTP/1.1.")
+        if self._head_bytes is not None:
+            # The read in which a head begins may hold the end of the request before it.
+            self._head_bytes += len(data) if self._head_bytes else 1
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._reject(431, "head_too_large", "The request's headers are too large.")
+
+    # httptools calls these.
+
+    def on_message_begin(self) -> None:
+        self._parsing, self._head_bytes = Request(self), 0
+
+    def on_url(self, part: bytes) -> None:
+        self._parsing.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._head_bytes is None:  # A trailer.
+            return
+        if (passes := NOTED.get(lower := name.lower())) is not None:
+            self._parsing.noted.setdefault(lower, value.rstrip())
+            if not passes:
+                return
+        self._parsing.lines.append(b"%b: %b\r\n" % (name, value))
+
+    def on_headers_complete(self) -> None:
+        request, parser = self._parsing, self._parser
+        if parser is None:
+            return
+        if len(request.target) + sum(map(len, request.lines)) > MAX_HEAD_BYTES:
+            self._reject(431, "head_too_large", "The request's headers are too large.")
+            return
+        self._head_bytes = None
+        request.method, request.keep_alive = parser.get_method(), parser.should_keep_alive()
+        request.http11 = parser.get_http_version() == "1.1"
+        request.target = origin_form(request.target)
+        drop_nominated(request.lines, request.noted.get(b"connection"))
+        self._requests.append(request)
+        if len(self._requests) > 1:
+            self.transport.pause_reading()
+        else:
+            self._wake()
+
+    def on_body(self, data: bytes) -> None:
+        request = self._parsing
+        request.body_parts.append(data)
+        request.body_size += len(data)
+        if len(request.body_parts) > MAX_BODY_PARTS:
+            self._reject(400, "bad_request", "The body comes in too many chunks.")
+        elif self._wants_body:
+            self._wake()
+        elif request.body_size > MAX_UNCLAIMED_BYTES:
+            self.transport.pause_reading()
+
+    def on_message_complete(self) -> None:
+        if self._parser is not None:
+            self._parsing.complete = True
+            if self._parsing.body_size > MAX_UNCLAIMED_BYTES and len(self._requests) == 1:
+                self.transport.resume_reading()  # Or we would not notice the client leaving.
+            if self._wants_body:
+                self._wake()
+
+
+class _BodyOnly:
+    def __init__(self, connection: ClientConnection) -> None:
+        self.on_body, self.on_message_complete = connection.on_body, connection.on_message_complete
