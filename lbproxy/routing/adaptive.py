@@ -18,8 +18,9 @@ HOLDER_NOMINEES = 4
 HOLDERS_SEARCHED = 64
 
 MOVE_COST = 8  # Per token prefilled again: it also delays others, and evicts their prefixes.
-COPY_COST = 4  # Per token of a common prefix, over the root of its heat: later requests use it.
+COPY_COST = 2.5  # Per token of a common prefix, over the root of its heat: later requests use it.
 LEAVING_COST = 4096  # For taking a conversation or session off its backend, however short it is.
+DEMAND_COST = 1.1  # A cold prompt can go anywhere, unlike those that come for a backend's cache.
 BACKLOG_COST = 2.5  # Per token ahead: the request waits for it, then delays whoever comes next.
 CROWD_COST = 30  # Per open request, which lengthens every step.
 CONTEXT_PER_REQUEST = 10_000  # Open prompts of this many tokens crowd as much as one more request.
@@ -73,6 +74,8 @@ def _score(
         at_home = tokens == known if continues else backend is owner
         if not at_home and (continues or hinted):
             work += LEAVING_COST
+        if not tokens and group.load and candidates.index.in_demand(backend):
+            work *= DEMAND_COST
         smallness, prefill = mean_weight / backend.weight, backend.prefill
         crowd = (backend.load + backend.context / CONTEXT_PER_REQUEST) * smallness
         score = work + BACKLOG_COST * backend.backlog * smallness + CROWD_COST * crowd

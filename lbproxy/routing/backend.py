@@ -26,8 +26,8 @@ class Backend:
 
     __slots__ = (
         *("backlog", "cache_id", "cache_tokens", "cache_written", "context", "easing", "groups"),
-        *("inflight", "last_chosen", "load", "models", "name", "pending", "prefill", "presumed"),
-        *("standing", "weight"),
+        *("in_demand_until", "inflight", "last_chosen", "load", "models", "name", "pending"),
+        *("prefill", "presumed", "standing", "weight"),
     )
 
     def __init__(self, name: str, weight: float = 1.0) -> None:
@@ -54,6 +54,7 @@ class Backend:
         self.cache_id = 0  # Changes on a restart, which voids the index's entries for it.
         self.cache_tokens = DEFAULT_CACHE_TOKENS
         self.cache_written = 0  # Tokens that have passed through its cache: the index's clock.
+        self.in_demand_until = 0  # In requests that the index has seen.
 
     def __repr__(self) -> str:
         return f"Backend({self.name!r}, load={self.load})"

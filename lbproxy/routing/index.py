@@ -20,6 +20,7 @@ from lbproxy.routing.prompt import Prompt
 MAX_BYTES = 128 << 20
 _RUN_BYTES, _BLOCK_BYTES, _HOLDER_BYTES = 550, 9, 70  # About what CPython takes for each.
 HEAT_MEMORY = 32  # Heat falls to 1/e in this many requests per backend.
+DEMAND_MEMORY = 4  # Requests per backend for which a cache hit shows demand.
 # Token counts are estimates, and forgetting what a backend still holds is the costlier mistake.
 CAPACITY_MARGIN = 1.2
 
@@ -86,6 +87,10 @@ class Index:
         age = self._requests - run.used_at
         return run.heat * exp(-age / (HEAT_MEMORY * (len(self._backends) or 1)))
 
+    def in_demand(self, backend: Backend) -> bool:
+        """Whether requests have lately come to the backend for what it has cached."""
+        return self._requests < backend.in_demand_until
+
     def holders(self, run: Run, limit: int) -> list[Backend]:
         """Of the last `limit` backends that the run went to, those that probably still have it."""
         return [
@@ -113,6 +118,8 @@ class Index:
         """Note that the prompt went to the backend. `match` must be the index's latest word."""
         self._requests += 1
         backend.cache_written += new_tokens
+        if new_tokens < prompt.tokens:
+            backend.in_demand_until = self._requests + DEMAND_MEMORY * len(self._backends)
         cache_id, written = backend.cache_id, backend.cache_written
         # Tails first, so that they are evicted before their heads.
         for run in reversed(self._runs_of(prompt, match, cache_id)):
