@@ -1,7 +1,10 @@
 """The admin API: status, explanations, and changes to the fleet."""
 
+import asyncio
 import logging
 from typing import Any
+
+import msgspec
 
 from lbproxy.fleet.addresses import parse_target
 from lbproxy.fleet.fleet import Fleet
@@ -16,6 +19,7 @@ log = logging.getLogger(__name__)
 
 RING_ARCS = 360
 MAX_LANES = 100
+_STATUS_BATCH = 100  # Backends encoded between two turns of the event loop.
 
 
 class Admin:
@@ -25,12 +29,17 @@ class Admin:
         self._fleet, self._recorder, self._history = fleet, recorder, history
         self._strategy, self._prefix_chars = strategy, prefix_chars
 
-    def status(self) -> dict[str, Any]:
+    async def status(self) -> dict[str, Any]:
+        backends = []
+        for number, member in enumerate(list(self._fleet.members.values()), 1):
+            backends.append(msgspec.Raw(msgspec.json.encode(self._describe(member))))
+            if number % _STATUS_BATCH == 0:
+                await asyncio.sleep(0)
         scheduler, earlier = self._fleet.scheduler, self._history.decisions[0]
         lanes = sorted(scheduler.queue.depths(), key=lambda lane: -lane[2])[:MAX_LANES]
         return {
             "strategy": self._strategy,
-            "backends": [self._describe(member) for member in self._fleet.members.values()],
+            "backends": backends,
             "ring": [backend.name for backend in scheduler.roster.ring.arcs(RING_ARCS)],
             "queue": {
                 "depth": scheduler.queue.count,

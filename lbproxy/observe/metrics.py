@@ -32,7 +32,10 @@ class _Snapshot(Collector):
 
 
 async def render_metrics(fleet: Fleet, recorder: Recorder) -> bytes:
-    families = [*_request_families(fleet, recorder), *_backend_families(fleet, recorder)]
+    families = list(_request_families(fleet, recorder))
+    for family in _backend_families(fleet, recorder):
+        families.append(family)
+        await asyncio.sleep(0)
     # Formatting takes tens of milliseconds for a large fleet; a thread lets streams go on.
     return await asyncio.to_thread(generate_latest, _Snapshot(families))
 

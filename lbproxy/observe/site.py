@@ -47,7 +47,7 @@ class Site:
                 page = resources.files(__package__).joinpath("dashboard.html").read_bytes()
                 return PageReply(page, headers=_DASHBOARD_HEADERS)
             case ["admin", "status"]:
-                return _json(self._admin.status())
+                return _json(await self._admin.status())
             case ["admin", "explain"]:
                 return _json(self._admin.explain(request.body, request.affinity))
             case segments:

@@ -129,10 +129,10 @@ async def test_finds_one_backend_among_a_thousand(lab, page):
     rows = page.locator("#backends tr")
     await expect(page.locator("#tiles")).to_contain_text("999 of 1,000")
     await expect(page.locator("#map i")).to_have_count(1000)
-    await expect(rows).to_have_count(20)
+    await expect(rows).to_have_count(12)
     await expect(rows.first).to_contain_text(down.url)  # Trouble comes first.
     await page.get_by_role("button", name="Show more").click()
-    await expect(rows).to_have_count(120)
+    await expect(rows).to_have_count(112)
     await page.get_by_label("Filter").fill("#998")
     await expect(rows).to_contain_text([f"{ranked.url}#998"])
     await expect(rows).to_have_count(1)
