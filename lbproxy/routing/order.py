@@ -1,10 +1,14 @@
 """The order in which held requests leave the queue."""
 
+import logging
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from lbproxy.routing.plugins import load_class
 from lbproxy.routing.prompt import Prompt
+
+log = logging.getLogger(__name__)
 
 AGEING_TOKENS_PER_SECOND = 1000
 
@@ -38,6 +42,26 @@ class ShortestFirst:
         return Place(prompt.priority, prompt.tenant, rank)
 
 
+class _Guarded:
+    """A place that cannot be compared with the others would corrupt the queue."""
+
+    def __init__(self, order: QueueOrder) -> None:
+        self._order = order
+        self._reported = False
+
+    def place(self, prompt: Prompt, uncached_tokens: int, now: float) -> Place:
+        try:
+            priority, lane, rank = self._order.place(prompt, uncached_tokens, now)
+            if math.isnan(rank):
+                raise ValueError("the rank is not a number")
+            return Place(int(priority), str(lane), rank)
+        except Exception:
+            if not self._reported:
+                self._reported = True
+                log.exception("The queue order failed; such requests wait first come, first served")
+            return FirstCome().place(prompt, uncached_tokens, now)
+
+
 ORDERS: dict[str, Callable[[], QueueOrder]] = {
     "first-come": FirstCome,
     "shortest-first": ShortestFirst,
@@ -46,5 +70,6 @@ ORDERS: dict[str, Callable[[], QueueOrder]] = {
 
 def make_order(name: str) -> QueueOrder:
     """Build an order from a key of `ORDERS` or from `package.module:Class`."""
-    factory: Callable[[], QueueOrder] = ORDERS.get(name) or load_class(name, "place")
-    return factory()
+    if name in ORDERS:
+        return ORDERS[name]()
+    return _Guarded(load_class(name, "place")())

@@ -44,8 +44,9 @@ class Pace:
         self._samples += 1
         if self._seconds:
             per_token = self._seconds / self._tokens
-            if own_tokens >= TELLING_TOKENS:
-                self._note(early=seconds < EARLY * per_token * (own_tokens + OVERHEAD_TOKENS))
+            if own_tokens >= TELLING_TOKENS and record.expected:
+                usual = per_token * record.taken / record.expected  # A fast backend is not early.
+                self._note(early=seconds < EARLY * usual * (own_tokens + OVERHEAD_TOKENS))
             seconds = min(seconds, MAX_OUTLIER * per_token * tokens)
             fade = self._fade(self._samples - record.timed_at)
             record.taken = record.taken * fade + seconds

@@ -1,0 +1,145 @@
+"""Simulates what holding requests gains and costs, on 8 backends. docs/queueing.md has the results.
+
+python benchmarks/holding.py [priority] [fairness] [order] [budget] [delay]
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+from random import Random
+from typing import Any
+
+from lbproxy.routing.clock import Clock
+from lbproxy.routing.order import make_order
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.strategies import make_strategy
+from lbproxy.settings import Settings
+from lbproxy.sim.engine import EngineSpec
+from lbproxy.sim.outcome import Outcome
+from lbproxy.sim.report import table
+from lbproxy.sim.scenarios import EMPTY, SCENARIOS, Scenario
+from lbproxy.sim.simulation import Fleet, Simulation
+from lbproxy.sim.workload import Request, Workload, extend
+
+BACKENDS = 8
+REQUESTS = 12_000
+
+
+class CountsEveryToken(Scheduler):
+    """Sees no prefixes, so its budget is charged for cached tokens too."""
+
+    def place(self, prompt: Prompt, *args: Any) -> Any:
+        return super().place(Prompt(tokens=prompt.tokens, stream=True), *args)
+
+    def hold(self, prompt: Prompt, *args: Any) -> Any:
+        return super().hold(Prompt(tokens=prompt.tokens, stream=True), *args)
+
+
+def play(
+    workload: Workload, *, chunked: bool = True, kind: type[Scheduler] = Scheduler, **values: object
+) -> Outcome:
+    settings = Settings.from_values(values)
+
+    def make_scheduler(clock: Clock) -> Scheduler:
+        strategy, order = make_strategy(settings.strategy), make_order(settings.queue_order)
+        return kind(settings.policy(), strategy, clock, order)
+
+    fleet = Fleet([EngineSpec(chunked_prefill=chunked)] * BACKENDS)
+    return Simulation(workload, fleet, make_scheduler, seed=1).run()
+
+
+def show(title: str, outcomes: dict[str, Outcome]) -> None:
+    rows = [{"label": label} | outcome.figures() for label, outcome in outcomes.items()]
+    print(f"{title}\n{table(rows)}\n", flush=True)
+
+
+def built(name: str) -> Workload:
+    return SCENARIOS[name].build(1, BACKENDS, REQUESTS)
+
+
+def priority() -> None:
+    workload = built("priorities")
+    urgent = Workload([c for c in workload.conversations if c.requests[0].prompt.priority < 0])
+    outcomes = {"the urgent tenth alone": play(urgent), "no holding": play(workload)}
+    for cap, budget in ((64, 0), (0, 4096), (64, 4096), (64, 2048), (32, 4096)):
+        outcome = play(workload, max_backend_inflight=cap, prefill_budget=budget)
+        outcomes[f"cap {cap or 'off'}, budget {budget or 'off'}"] = outcome
+    show("Twice the fleet's capacity, a tenth of it urgent", outcomes)
+
+
+def fairness() -> None:
+    print("Requests a second, sent and served, from 20 s on until the traffic ends")
+    for steady_share in (0.2, 0.4):
+
+        def source(random: Random, _: int, share: float = steady_share) -> Iterator[list[Request]]:
+            for number in count():
+                sender = Prompt(
+                    stream=True, tenant="steady" if random.random() < share else "flood"
+                )
+                yield [Request(extend(sender, number, 2000), 150)]
+
+        workload = Scenario("", source, SCENARIOS["flood"].rate).build(1, BACKENDS, REQUESTS)
+        seconds = workload.conversations[-1].start
+        sent = Counter(requests[0].prompt.tenant for _, requests in workload.conversations)
+        for cap in (0, 64):
+            samples = play(workload, max_backend_inflight=cap, max_queue=1000).samples
+            served = Counter(s.request.prompt.tenant for s in samples if 20 < s.finished < seconds)
+            rates = (
+                f"{tenant} {sent[tenant] / seconds:5.1f} -> {served[tenant] / (seconds - 20):4.1f}"
+                for tenant in ("steady", "flood")
+            )
+            print(f"cap {cap or 'off':3}", *rates, sep="   ")
+    print()
+
+
+def order() -> None:
+    workload = SCENARIOS["unshared"].build(1, BACKENDS, 4000).scaled(2.2)
+    outcomes = {"no holding": play(workload)}
+    for name in ("first-come", "shortest-first"):
+        outcomes[name] = play(workload, max_backend_inflight=64, queue_order=name)
+    show("A minute of overload, with prompts of very unequal length", outcomes)
+
+
+def budget() -> None:
+    for shared, rates in ((600, (40, 80)), (0, (20, 40))):
+
+        def source(random: Random, _: int, shared: int = shared) -> Iterator[list[Request]]:
+            prefix = extend(EMPTY, "system", shared, system=True) if shared else EMPTY
+            for number in count():
+                yield [Request(extend(prefix, number, 800 - shared), 100)]
+
+        for rate in rates:
+            workload = Scenario("", source, rate).build(1, BACKENDS, REQUESTS)
+            # Under least-load, the two budgets differ in nothing but what they count.
+            outcomes = {"no budget": play(workload, strategy="least-load")}
+            for counted, kind in (("uncached", Scheduler), ("all", CountsEveryToken)):
+                outcome = play(workload, kind=kind, strategy="least-load", prefill_budget=2048)
+                outcomes[f"2,048 of {counted}"] = outcome
+            show(f"{shared} of 800 tokens shared, {rate * BACKENDS} requests a second", outcomes)
+
+
+def delay() -> None:
+    def source(random: Random, _: int) -> Iterator[list[Request]]:
+        for number in count():
+            yield [Request(extend(EMPTY, number, random.randint(1000, 3000)), 150)]
+
+    for rate in (6, 9):
+        workload = Scenario("", source, rate).build(1, BACKENDS, REQUESTS // 2)
+        outcomes = {
+            f"chunked {'on' if chunked else 'off'}, factor {factor}": play(
+                workload, chunked=chunked, prefill_delay_factor=factor
+            )
+            for chunked in (True, False)
+            for factor in (0, 0.5, 1)
+        }
+        show(f"Unshared prompts of about 2,000 tokens, {rate * BACKENDS} a second", outcomes)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (priority, fairness, order, budget, delay)}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"{', '.join(unknown)}: expected any of {', '.join(parts)}")
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,0 +1,138 @@
+"""Measures what the scheduler costs: per decision, per held request, and in memory.
+
+python benchmarks/scheduler.py [decisions] [queue] [memory]
+"""
+
+import asyncio
+import sys
+import time
+import tracemalloc
+from collections import deque
+from itertools import count
+from random import Random
+
+import uvloop
+
+from lbproxy.routing.backend import Backend
+from lbproxy.routing.lease import Lease
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.queue import Waiter
+from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.strategies import make_strategy
+from lbproxy.settings import Settings
+from lbproxy.sim.scenarios import EMPTY, SCENARIOS
+from lbproxy.sim.workload import extend
+
+ROUNDS = 5  # The fastest counts: the others were disturbed.
+OPEN_PER_BACKEND = 4
+
+
+def make_scheduler(backends: int, **values: object) -> Scheduler:
+    settings = Settings.from_values(values)
+    strategy = make_strategy(settings.strategy)
+    scheduler = Scheduler(settings.policy(), strategy, asyncio.get_running_loop())
+    scheduler.add([Backend(f"http://vllm-{number}:8000") for number in range(backends)])
+    return scheduler
+
+
+def decision_microseconds(strategy: str, backends: int, workload: str) -> float:
+    """Place, first token and release, with four requests open on each backend."""
+    conversations = SCENARIOS[workload].build(1, backends, 30_000).conversations
+    turns = [
+        (start + 5 * turn, request.prompt)
+        for start, requests in conversations
+        for turn, request in enumerate(requests)
+    ]
+    prompts = [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
+    scheduler, leases, times = make_scheduler(backends, strategy=strategy), deque[Lease](), []
+    for first in range(0, len(prompts), size := len(prompts) // (ROUNDS + 1)):
+        began = time.process_time()
+        for prompt in prompts[first : first + size]:
+            lease = scheduler.place(prompt)
+            assert lease is not None
+            lease.first_token()
+            leases.append(lease)
+            if len(leases) > OPEN_PER_BACKEND * backends:
+                leases.popleft().release()
+        times.append((time.process_time() - began) / size)
+    return min(times[1:]) * 1e6  # The first round fills the fleet.
+
+
+async def decisions() -> None:
+    print("Microseconds per request, by the number of backends")
+    for workload in ("chat", "tenants", "unshared"):
+        for strategy in ("adaptive", "prefix-hash"):
+            few, many = (decision_microseconds(strategy, n, workload) for n in (8, 1000))
+            print(
+                f"{workload:9} {strategy:12} 8: {few:4.1f}  1,000: {many:4.1f}  {many / few:.2f}x"
+            )
+
+
+async def held_microseconds(depth: int, tenants: int, cancelled: bool) -> float:
+    """One request joins the queue and one leaves it, so that its depth stays the same."""
+    scheduler = make_scheduler(8, max_backend_inflight=4, max_queue=10**6, queue_timeout="1h")
+    random, numbers, leases, waiters = Random(1), count(), deque[Lease](), list[Waiter]()
+
+    def arrive() -> None:
+        tenant = Prompt(stream=True, tenant=str(random.randrange(tenants)))
+        prompt = extend(tenant, next(numbers), 200)
+        if lease := scheduler.place(prompt):
+            leases.append(lease)
+        else:
+            waiters.append(scheduler.hold(prompt, leases.append))
+
+    def cancel_any() -> None:
+        while True:
+            position = random.randrange(len(waiters))
+            waiters[position], waiters[-1] = waiters[-1], waiters[position]
+            if (waiter := waiters.pop()).lane is not None:
+                return scheduler.cancel(waiter)
+
+    while scheduler.queue.count < depth:
+        arrive()
+    times, steps = [], 10_000
+    for _ in range(ROUNDS):
+        began = time.process_time()
+        for step in range(steps):
+            arrive()
+            if cancelled and step % 2:
+                cancel_any()
+            else:
+                leases.popleft().release()
+        await asyncio.sleep(0)  # The loop frees the cancelled timers.
+        times.append((time.process_time() - began) / steps)
+    assert scheduler.queue.count == depth
+    for waiter in waiters:
+        scheduler.cancel(waiter)
+    return min(times) * 1e6
+
+
+async def queue() -> None:
+    print("Microseconds per held request, by the number that wait")
+    for tenants, cancelled in ((1, False), (1000, False), (1, True), (1000, True)):
+        few, many = [await held_microseconds(n, tenants, cancelled) for n in (1000, 500_000)]
+        case = f"{tenants:,} tenants{', half cancelled' if cancelled else ''}"
+        print(f"{case:30} 1,000: {few:5.1f}  500,000: {many:5.1f}  {many / few:.2f}x")
+
+
+async def memory() -> None:
+    print("MiB held under endless unique prompts, after 100,000 requests and each 100,000 more")
+    for backends, tokens in ((8, 2000), (1000, 100)):
+        scheduler, sizes = make_scheduler(backends, strategy="prefix-hash"), []
+        tracemalloc.start()
+        for number in range(1, 400_001):
+            lease = scheduler.place(extend(EMPTY, number, tokens))
+            assert lease is not None
+            lease.release()
+            if number % 100_000 == 0:
+                sizes.append(f"{tracemalloc.get_traced_memory()[0] / 2**20:.1f}")
+        tracemalloc.stop()
+        print(f"{backends:,} backends, {tokens:,} tokens a prompt: {', '.join(sizes)}")
+
+
+if __name__ == "__main__":
+    parts = {"decisions": decisions, "queue": queue, "memory": memory}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"{', '.join(unknown)}: expected any of {', '.join(parts)}")
+    for name in sys.argv[1:] or parts:
+        uvloop.run(parts[name]())
