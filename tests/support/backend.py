@@ -3,9 +3,11 @@
 import asyncio
 import json
 import socket
+from pathlib import Path
 
 import httptools
 
+FIXTURES = Path(__file__).parents[1] / "fixtures/vllm"
 DONE = b"data: [DONE]\n\n"
 TOKEN = b'data: {"choices":[{"delta":{"content":"x"}}]}\n\n'
 
@@ -69,6 +71,19 @@ def hold(request):
 
 def fail(status):
     return lambda request: request.reply(status, {"error": {"message": "no", "code": status}})
+
+
+def recorded(name):
+    _head, body = (FIXTURES / name).read_bytes().split(b"\r\n\r\n", 1)
+    return body
+
+
+def replay(body, step):
+    def behave(request):
+        request.open_stream(*(body[at : at + step] for at in range(0, len(body), step)))
+        request.end()
+
+    return behave
 
 
 class Backend:

@@ -1,0 +1,45 @@
+import re
+
+from tests.support.backend import FIXTURES
+
+METRICS = (FIXTURES / "metrics.txt").read_text()
+
+
+async def test_a_sound_fleet_gets_a_table_and_no_advice(lab, lbproxy):
+    backend = await lab.backend()
+    backend.metrics = METRICS
+    run = await lbproxy("check", "--backends", backend.url)
+    assert run.code == 0
+    assert run.stdout.splitlines()[1].split() == [backend.url, "up", "1", "on", "23,296", "m"]
+    assert "\n- " not in run.stdout
+
+
+async def test_each_kind_of_trouble_gets_advice(lab, lbproxy):
+    uncached, locked, odd = (
+        await lab.backend(),
+        await lab.backend(),
+        await lab.backend(models=["n"]),
+    )
+    dead = await lab.backend(started=False)
+    uncached.metrics = METRICS.replace('prefix_caching="True"', 'prefix_caching="False"')
+    locked.key = "right"
+    run = await lbproxy(
+        *("check", "--backends", uncached.url, locked.url, odd.url, dead.url, "file://missing"),
+        *("--backend-api-key", "wrong", "--max-backend-inflight", "1", "--max-queue", "0"),
+    )
+    assert run.code == 0
+    for advice in (
+        f"{uncached.url}: prefix caching is off",
+        f"{locked.url}: it refuses the key",
+        f"{dead.url} +down",
+        "file://missing: cannot be read",
+        "only 1 of 2 backends serve n",
+        "MAX_QUEUE is 0",
+    ):
+        assert re.search(advice, run.stdout), advice
+
+
+async def test_no_usable_backend_exits_1_and_bad_settings_2(lab, lbproxy):
+    dead = await lab.backend(started=False)
+    assert (await lbproxy("check", LBPROXY_BACKENDS=dead.url)).code == 1
+    assert (await lbproxy("check", LBPROXY_BACKENDS="ftp://x")).code == 2

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lbproxy.routing.decode import decode_object
+from lbproxy.routing.describe import MEDIA_TOKENS, describe
+
+
+def of(**fields):
+    return describe({"model": "m", **fields}, 256)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def test_two_sdks_spellings_of_a_prompt_agree():
+    one = b'{"model":"m","tools":[{"a":1,"b":2}],"messages":[{"role":"user","content":"\\u00e9"}]}'
+    other = (
+        '{ "temperature": 0, "messages": [{"content": [{"text": "é", "type": "text"}], '
+        '"role": "user", "name": null}], "tools": [{"b": 2, "a": 1}], "model": "m" }'
+    )
+    assert describe(decode_object(one), 256) == describe(decode_object(other.encode()), 256)
+
+
+def test_billing_headers_and_cache_marks_are_left_out():
+    def request(nonce, **mark):
+        system = [{"text": f"x-anthropic-billing-header: {nonce}"}, {"text": "Be brief.", **mark}]
+        return of(system=system, tools=[{"name": "f", **mark}], messages=[user("Hi")])
+
+    assert request(1) == request(2, cache_control={"type": "ephemeral"})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": "n"},
+        {"cache_salt": "s"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"tools": [{"name": "f"}]},
+        {"system": "Be brief."},
+    ],
+)
+def test_what_vllm_renders_first_changes_every_block_and_the_key(change):
+    plain, changed = of(messages=[user("a" * 3000)]), of(messages=[user("a" * 3000)], **change)
+    assert not set(plain.blocks) & set(changed.blocks)
+    assert plain.prefix_key != changed.prefix_key
+
+
+def test_the_key_ends_after_the_first_characters_of_the_first_user_turn():
+    def key(text):
+        return of(messages=[{"role": "system", "content": "s" * 9000}, user(text)]).prefix_key
+
+    assert key("é" * 256 + "a") == key("é" * 256 + "b") != key("é" * 255 + "a")
+
+
+def test_media_are_hashed_whole_and_count_at_a_nominal_size():
+    one, other = (
+        of(messages=[user([{"type": "image_url", "image_url": {"url": "a" * 99_999 + end}}])])
+        for end in "12"
+    )
+    assert one.tokens == other.tokens == MEDIA_TOKENS
+    assert one.blocks != other.blocks
+
+
+@given(st.lists(st.text(max_size=40).map(lambda text: text * 60), min_size=2, max_size=6))
+def test_a_conversations_chain_only_grows(texts):
+    earlier, later = (of(messages=[*map(user, part)]) for part in (texts[:-1], texts))
+    assert later.blocks[: len(earlier.blocks)] == earlier.blocks
+    assert later.block_ends[: len(earlier.blocks)] == earlier.block_ends
+
+
+NAMES = st.sampled_from(
+    [
+        "model",
+        "messages",
+        "prompt",
+        "input",
+        "system",
+        "tools",
+        "role",
+        "content",
+        "text",
+        "type",
+        "output",
+        "tool_calls",
+        "name",
+        "priority",
+        "max_tokens",
+        "cache_salt",
+        "prompt_cache_key",
+    ]
+)
+LEAVES = st.none() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
+JSON = st.recursive(
+    LEAVES | st.sampled_from(["user", "system", "image"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),
+)
+
+
+@given(st.dictionaries(NAMES, JSON))
+def test_any_json_object_can_be_described(fields):
+    prompt = describe(decode_object(json.dumps(fields).encode()), 256)
+    assert len(prompt.blocks) == len(prompt.block_ends)
+    assert prompt.block_ends == sorted(set(prompt.block_ends))
+    assert prompt.tokens >= max([1, *prompt.block_ends])

@@ -1,0 +1,88 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from tests.support.backend import answer, hold
+from tests.support.lab import chat, until
+
+pytestmark = pytest.mark.services
+
+
+class RedisServer:
+    def __init__(self, path):
+        self._path, self.url = path, f"unix://{path}"
+
+    async def start(self):
+        options = ("--port", "0", "--unixsocket", self._path, "--save", "", "--loglevel", "warning")
+        self.process = await asyncio.create_subprocess_exec("redis-server", *options)
+
+    async def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+        await self.process.wait()
+
+
+@pytest.fixture
+async def redis(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("r") / "s")
+    await server.start()
+    yield server
+    await server.kill()
+
+
+async def replica(lab, backends, redis):
+    proxy = await lab.process(backends, redis_url=redis.url, strategy="adaptive")
+    await until(lambda: "Sharing load" in proxy.log)
+    return proxy
+
+
+async def test_replicas_see_each_others_load_and_placements(lab, redis):
+    backends = await lab.backends(8, behave=hold)
+    one, two = [await replica(lab, backends, redis) for _ in range(2)]
+    body = chat("a" * 8000, stream=True)
+    call = one.begin(body, headers={"x-session-id": "off the ring's own choice"})
+    request = await lab.arrival()
+    await two.reaches("backend_load", 1, backend=request.backend.url)
+    assert await two.metric("backend_inflight") == 0
+    answer(request)
+    await call
+    await two.reaches("backend_load", 0)
+    for backend in backends:
+        backend.behave = answer
+    response = await two.post(body)
+    assert response.headers["x-lbproxy-backend"] == request.backend.url
+    assert response.headers["x-lbproxy-reason"] == "cache"
+
+
+async def test_a_silent_replicas_load_expires(lab, redis):
+    backends = [await lab.backend(behave=hold)]
+    one, two = [await replica(lab, backends, redis) for _ in range(2)]
+    call = one.begin()
+    await two.reaches("backend_load", 1)
+    one.process.kill()
+    await two.reaches("backend_load", 0)
+    await asyncio.gather(call, return_exceptions=True)
+
+
+async def test_killing_redis_under_load_fails_no_request_and_replicas_rejoin(lab, redis):
+    backends = await lab.backends(2)
+    proxies = [await replica(lab, backends, redis) for _ in range(2)]
+    statuses, running = [], True
+
+    async def client(proxy):
+        while running:
+            statuses.append((await proxy.post(chat(str(len(statuses)), stream=True))).status)
+
+    clients = asyncio.gather(*map(client, proxies * 2))
+    await until(lambda: len(statuses) > 100)
+    await redis.kill()
+    await until(lambda: all("carries on alone" in proxy.log for proxy in proxies))
+    alone_from = len(statuses)
+    await until(lambda: len(statuses) > alone_from + 100)
+    await redis.start()
+    await until(lambda: all(proxy.log.count("Sharing load") == 2 for proxy in proxies))
+    running = False
+    await clients
+    assert set(statuses) == {200}
+    assert not any("Traceback" in proxy.log for proxy in proxies)
