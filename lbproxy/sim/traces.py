@@ -4,7 +4,7 @@ Both have one JSON object on each line. docs/simulator.md lists their fields.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
@@ -45,6 +45,8 @@ class _LogRow(msgspec.Struct):
     prefix_key: str | None = None
 
     def conversation(self) -> Conversation:
+        if self.arrived_at > 1e11:
+            raise ValueError("`arrived_at` must be in seconds, not milliseconds")
         ends = self.block_ends
         if len(ends) != len(self.blocks) or any(
             start > end for start, end in pairwise([0, *ends, self.prompt_tokens])
@@ -87,24 +89,36 @@ class _MooncakeRow(msgspec.Struct):
 
 def read_trace(path: Path, warn: Callable[[str], object]) -> Workload:
     try:
-        lines = read_text(path).split("\n")
+        text = read_text(path)
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise TraceError(str(error)) from None
     conversations = []
-    for number, line in enumerate(lines, 1):
-        if not (line := line.strip().strip("\ufeff\0")):
-            continue
+    for place, line in _rows(text):
         try:
             conversations.append(_parse(line))
         except (ValueError, RecursionError) as error:
             if not _is_cut_short(line):
-                raise TraceError(f"{path}, line {number}: {_explain(error)}") from None
-            warn(f"{path}, line {number}: skipped a row that was cut short")
+                raise TraceError(f"{path}, {place}: {_explain(error)}") from None
+            warn(f"{path}, {place}: skipped a row that was cut short")
     if not conversations:
         raise TraceError(f"{path} holds no request")
     return Workload(sorted(conversations, key=lambda conversation: conversation.start))
+
+
+def _rows(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each row's JSON after its place in the file. One array of rows will do as well."""
+    try:
+        items = msgspec.json.decode(text, type=list[msgspec.Raw])
+    except (ValueError, RecursionError):
+        for number, line in enumerate(text.split("\n"), 1):
+            line = line.strip("\ufeff\0, \t")
+            if line and not line.startswith(("#", "//", "```")):
+                yield f"line {number}", line
+    else:
+        for number, item in enumerate(items, 1):
+            yield f"item {number}", bytes(item).decode()
 
 
 def _parse(line: str) -> Conversation:

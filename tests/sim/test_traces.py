@@ -99,6 +99,12 @@ def test_more_ids_than_blocks_of_512_mean_smaller_blocks(tmp_path):
     assert prompt.block_ends == [16, 32, 48, 64]
 
 
+@pytest.mark.parametrize("layout", ["# From Monday\n{},\n{},", "[{}, {}]", "[\n{},\n{}\n]"])
+def test_comments_commas_and_an_array_read_the_same(tmp_path, layout):
+    rows = [mooncake(1), mooncake(2)]
+    assert read(tmp_path / "t", [layout.format(*rows)]) == read(tmp_path / "t", rows)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_trace_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = tmp_path / "t"
@@ -115,6 +121,7 @@ def test_a_trace_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('{"timestamp": 1}', "input_length"),
         (mooncake(input_length=-5), "input_length"),
         (mooncake(hash_ids="1 2"), "hash_ids"),
+        (VERSION_1.read_text().splitlines()[1].replace("000.0", "000000"), "milliseconds"),
         ('{"lbproxy_trace":2}', "needs a newer lbproxy"),
         (VERSION_1.read_text().splitlines()[1].replace("[256,300]", "[256]"), "block_ends"),
     ],
