@@ -53,13 +53,11 @@ class Discovery:
 
     async def _follow(self, source: Source, heard: asyncio.Future[None]) -> None:
         known: list[Target] | None = None
-        failing = False
+        warned = _Warning(source, self._interval)
         while True:
             try:
                 async for targets in listings(source, self._interval):
-                    if failing:
-                        log.info("Source %s can be read again", source)
-                    failing = False
+                    warned.note_success()
                     if self._first is not None:
                         self._first[source] = targets
                     elif targets != known:
@@ -67,11 +65,34 @@ class Discovery:
                     known = targets
                     _resolve(heard)
             except Exception as error:  # Whatever went wrong, the source must be tried again.
-                if not failing:
-                    log.warning("Cannot read %s, so its last list stays: %s", source, error)
-                failing = True
+                warned.note_failure(error)
                 _resolve(heard)
             await asyncio.sleep(self._interval)
+
+
+class _Warning:
+    """One warning for each outage, even of a source that can be listed but not watched."""
+
+    def __init__(self, source: Source, interval: float) -> None:
+        self._source, self._calm_seconds = source, max(1.0, interval)
+        self._raised = False
+        self._all_clear: asyncio.TimerHandle | None = None
+
+    def note_failure(self, error: Exception) -> None:
+        if not self._raised:
+            cause = str(error) or type(error).__name__
+            log.warning("Cannot read %s, so its last list stays: %s", self._source, cause)
+        if self._all_clear:
+            self._all_clear.cancel()
+        self._raised, self._all_clear = True, None
+
+    def note_success(self) -> None:
+        if self._raised and self._all_clear is None:
+            self._all_clear = asyncio.get_running_loop().call_later(self._calm_seconds, self._clear)
+
+    def _clear(self) -> None:
+        self._raised = False
+        log.info("Source %s can be read again", self._source)
 
 
 def _resolve(future: asyncio.Future[None]) -> None:
