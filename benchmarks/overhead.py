@@ -1,0 +1,167 @@
+"""What a proxy costs: CPU per request and per event, and memory per stream.
+
+The proxy has one core to itself; the clients and four stand-in backends share another. Peers are
+measured too if they are on PATH. Compare figures from one run only.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import random
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from statistics import median
+
+import uvloop
+
+from benchmarks import standin
+from benchmarks.client import Client
+from benchmarks.processes import Process, free_ports, start_lbproxy, start_standin, urls
+
+PEER_COMMANDS = {
+    "smg": "smg launch --disable-tokenizer-autoload --max-concurrent-requests 0 --log-level warn",
+    "vllm-router": "vllm-router --worker-startup-check-interval 1 --log-level error",
+}
+CONNECTIONS = 32
+CONVERSATIONS = 64
+SECONDS = 2.0
+_PROSE = "a long prompt is mostly plain words and some code " * 5
+_WORDS = [*_PROSE.split(), '"key":', "\n", "naïve"]
+_CORES = sorted(os.sched_getaffinity(0))
+_numbers = itertools.count()
+
+Figures = dict[str, float]
+
+
+@contextlib.asynccontextmanager
+async def proxy_before_standins(
+    name: str, gap: float = 1, backends: int = 4, **settings: object
+) -> AsyncIterator[tuple[Process, int]]:
+    ports = free_ports(backends)
+    with await start_standin(ports, gap, _CORES[0]):
+        if name == "lbproxy":
+            process, port = await start_lbproxy(urls(ports), _CORES[-1], **settings)
+        else:
+            port, metrics_port = free_ports(2)
+            flags = (
+                f"{PEER_COMMANDS[name]} --policy cache_aware --host 127.0.0.1 --port {port} "
+                f"--prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --worker-urls"
+            )
+            variables = {"TOKIO_WORKER_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+            process = Process([*flags.split(), *urls(ports)], _CORES[-1], **variables)
+            await process.answers(port)
+            await asyncio.sleep(1)  # They answer before they have registered every backend.
+        with process:
+            yield process, port
+
+
+def conversation(seed: int, size: int, messages: int) -> bytes:
+    """A body up to the end of its last message's text, which each request then varies."""
+    rng, words = random.Random(seed), size // messages // 5
+    roles = ["system", *["user", "assistant"] * messages][:messages]
+    turns = [{"role": role, "content": " ".join(rng.choices(_WORDS, k=words))} for role in roles]
+    body = {"model": "m", "messages": turns}
+    return json.dumps(body, ensure_ascii=False).encode().removesuffix(b'"}]}')
+
+
+async def requests(name: str, size: int, messages: int = 2, **options: int) -> Figures:
+    bodies = [conversation(seed, size, messages) for seed in range(CONVERSATIONS)]
+
+    async def load(clients: list[Client], seconds: float) -> list[float]:
+        times, deadline = [], time.monotonic() + seconds
+
+        async def work(client: Client) -> None:
+            while (started := time.monotonic()) < deadline:
+                answer = await client.post(random.choice(bodies), b' %d"}]}' % next(_numbers))
+                times.append(time.monotonic() - started)
+                if answer.body != standin.ANSWER:
+                    raise RuntimeError(f"{name} answered {answer.status}: {answer.body[:200]!r}")
+
+        await asyncio.gather(*map(work, clients))
+        return times
+
+    async with proxy_before_standins(name, **options) as (process, port):
+        clients = [await Client.connect(port) for _ in range(CONNECTIONS)]
+        await load(clients, SECONDS / 2)
+        latency = median(await load(clients[:1], SECONDS / 2))
+        before = process.cpu_seconds(), process.cpu_seconds(parent_only=True)
+        count = len(await load(clients, SECONDS))
+        figures = {"CPU µs": (process.cpu_seconds() - before[0]) * 1e6 / count}
+        if "workers" in options:
+            figures["scheduler µs"] = (
+                (process.cpu_seconds(parent_only=True) - before[1]) * 1e6 / count
+            )
+        return figures | {"latency µs": latency * 1e6, "MiB": process.memory_mib()}
+
+
+async def streams(name: str, count: int, gap: float) -> Figures:
+    start = conversation(0, 1000, 2)
+    async with proxy_before_standins(name, gap) as (process, port):
+        clients = []
+        for number in range(count):
+            clients.append(await Client.connect(port))
+            clients[-1].post(start, b' %d"}],"stream":true,"max_tokens":9999}' % number)
+        async with asyncio.timeout(60):
+            while not all(client.answer.parts for client in clients):  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+
+        def events() -> float:
+            return sum(sum(map(len, c.answer.parts)) for c in clients) / len(standin.EVENT)
+
+        cpu, earlier = process.cpu_seconds(), events()
+        await asyncio.sleep(SECONDS)
+        cpu, relayed = process.cpu_seconds() - cpu, events() - earlier
+        if not all(
+            standin.EVENT.startswith(c.answer.body.replace(standin.EVENT, b"")) for c in clients
+        ):
+            raise RuntimeError(f"{name} changed a stream")
+        figures = {"CPU µs": cpu * 1e6 / relayed, "MiB": process.memory_mib()}
+        for client in clients:
+            client.transport.abort()
+        return figures
+
+
+COMPARISON = {
+    "1 KB request": lambda name: requests(name, 1000),
+    "32 KB request": lambda name: requests(name, 32_000, 40),
+    "400 KB request": lambda name: requests(name, 400_000),
+    "event, 1,000 streams": lambda name: streams(name, 1000, 0.04),
+    "event, 5,000 streams": lambda name: streams(name, 5000, 1),
+}
+GROWTH = {
+    "400 KB request": lambda name: requests(name, 400_000),
+    "4 MB request": lambda name: requests(name, 4_000_000),
+    "event, 900 streams": lambda name: streams(name, 900, 0.1),
+    "event, 9,000 streams": lambda name: streams(name, 9000, 1),
+    "1 KB, 100 backends": lambda name: requests(name, 1000, backends=100),
+    "1 KB, 1,000 backends": lambda name: requests(name, 1000, backends=1000),
+    "1 KB, 2 workers": lambda name: requests(name, 1000, workers=2),
+    "32 KB, 2 workers": lambda name: requests(name, 32_000, 40, workers=2),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--growth", action="store_true", help="lbproxy alone: ten times the job, and two workers"
+    )
+    args = parser.parse_args()
+    names = ["lbproxy", *(() if args.growth else filter(shutil.which, PEER_COMMANDS))]
+    os.sched_setaffinity(0, _CORES[:1])
+    for workload, measure in (GROWTH if args.growth else COMPARISON).items():
+        runs = defaultdict(list)
+        for name in names * args.repeats:
+            runs[name].append(uvloop.run(measure(name)))
+        for name, results in runs.items():
+            cells = (f"{median(each[key] for each in results):8.1f} {key}" for key in results[0])
+            print(f"{workload:22}{name:12}", *cells, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""A backend that costs next to nothing: `python -m benchmarks.standin TOKEN_GAP PORT...`.
+
+It answers with `max_tokens` events, one every TOKEN_GAP seconds. `GET /mode/NAME` makes it fail.
+"""
+
+import asyncio
+import re
+import sys
+from typing import Any
+
+import httptools
+import uvloop
+
+EVENT = (
+    b'data: {"id":"chatcmpl-0123456789abcdef","object":"chat.completion.chunk","created":1,'
+    b'"model":"m","choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
+    b'"finish_reason":null}]}\n\n'
+)
+DONE = b"data: [DONE]\n\n"
+DIED = b'data: {"error":{"message":"The engine died.","code":500}}\n\n'
+ANSWER = (
+    b'{"id":"chatcmpl-0123456789abcdef","object":"chat.completion","created":1,"model":"m",'
+    b'"choices":[{"index":0,"message":{"role":"assistant","content":"%b"},"finish_reason":"stop"}],'
+    b'"usage":{"prompt_tokens":250,"completion_tokens":50,"total_tokens":300}}' % (b"words " * 50)
+)
+BURST = 20_000  # Asked for this many events, it sends them at once, to outrun a slow client.
+_FILLER = b'vllm:request_latency_seconds_bucket{engine="0",le="0.5",model_name="m"} 1.0\n' * 1000
+_METRICS = (
+    b'vllm:cache_config_info{block_size="16",num_gpu_blocks="25000"} 1\n'
+    b"vllm:generation_tokens_total %d\n" + _FILLER  # A real page is about as long.
+)
+_MODELS = b'{"object":"list","data":[{"id":"m","object":"model","owned_by":"vllm"}]}'
+_STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+)
+_MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
+
+
+class Engine:
+    def __init__(self, gap: float) -> None:
+        self.mode, self.tokens = "sound", 0
+        # Streams take turns over the gap, as those of separate GPUs would.
+        self.slots: list[set[Connection]] = [set() for _ in range(max(1, round(gap / 0.002)))]
+        self._gap = gap
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        due = loop.time()
+        while True:
+            for slot in self.slots:
+                due = max(due, loop.time() - 0.1) + self._gap / len(self.slots)
+                await asyncio.sleep(due - loop.time())
+                if self.mode != "frozen":
+                    for connection in list(slot):
+                        connection.step()
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._parser = engine, httptools.HttpRequestParser(self)
+        self._slot = engine.slots[hash(self) % len(engine.slots)]
+        self._url, self._parts = b"", list[bytes]()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._slot.discard(self)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._transport.close()
+
+    def on_url(self, part: bytes) -> None:
+        self._url += part
+
+    def on_body(self, part: bytes) -> None:
+        self._parts.append(part)
+
+    def on_message_complete(self) -> None:
+        url, body, engine = self._url, b"".join(self._parts), self._engine
+        self._url, self._parts = b"", []
+        if url.endswith(b"/completions"):
+            self._generate(body[:200] + body[-200:])
+        elif url.startswith(b"/mode/"):
+            engine.mode = url[6:].decode()
+            self._reply(200, b"")
+        elif url == b"/metrics":
+            self._reply(200, _METRICS % engine.tokens)
+        else:
+            page = {b"/health": b"", b"/v1/models": _MODELS}.get(url)
+            self._reply(404 if page is None else 200, page or b"")
+
+    def _generate(self, ends: bytes) -> None:
+        mode, limit = self._engine.mode, _MAX_TOKENS.search(ends)
+        self._left, self._stream = int(limit[1]) if limit else 1, b'"stream":true' in ends
+        if mode in ("500", "503"):
+            self._reply(int(mode), b'{"error":{"message":"No."}}')
+            return
+        if self._stream:
+            self._transport.write(_STREAM_HEAD)
+        self._slot.add(self)
+        if mode != "frozen" and not self._stream:
+            self.step()
+
+    def step(self) -> None:
+        mode = self._engine.mode
+        self._engine.tokens += 1
+        if mode == "dropping" or self._transport.is_closing():
+            self._transport.abort()
+        elif not self._stream:
+            self._reply(*((500, DIED[6:]) if mode == "dying" else (200, ANSWER)))
+        else:
+            count = self._left if self._left == BURST else 1
+            self._left -= count
+            data = DIED if mode == "dying" else EVENT * count
+            if self._left and mode != "dying":
+                self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+                return
+            self._transport.write(b"%x\r\n%b%b\r\n0\r\n\r\n" % (len(data + DONE), data, DONE))
+        self._slot.discard(self)
+
+    def _reply(self, status: int, body: bytes) -> None:
+        head = (
+            b"HTTP/1.1 %d X\r\ndate: Fri, 01 Jan 2027 00:00:00 GMT\r\nserver: uvicorn\r\n" % status
+        )
+        self._transport.write(
+            b"%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+            % (head, len(body), body)
+        )
+
+
+async def serve(gap: float, ports: list[int]) -> None:
+    engine, loop = Engine(gap), asyncio.get_running_loop()
+    for port in ports:
+        await loop.create_server(lambda: Connection(engine), "127.0.0.1", port, backlog=8192)
+    await engine.run()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(float(sys.argv[1]), [int(port) for port in sys.argv[2:]]))
