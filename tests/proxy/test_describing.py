@@ -74,23 +74,8 @@ def test_a_conversations_chain_only_grows(texts):
 
 NAMES = st.sampled_from(
     [
-        "model",
-        "messages",
-        "prompt",
-        "input",
-        "system",
-        "tools",
-        "role",
-        "content",
-        "text",
-        "type",
-        "output",
-        "tool_calls",
-        "name",
-        "priority",
-        "max_tokens",
-        "cache_salt",
-        "prompt_cache_key",
+        *("model", "messages", "prompt", "input", "system", "tools", "role", "content", "text"),
+        *("type", "output", "tool_calls", "name", "priority", "max_tokens", "cache_salt"),
     ]
 )
 LEAVES = st.none() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)

@@ -8,7 +8,7 @@ import pytest
 from lbproxy.routing import decode
 from lbproxy.routing.describe import MAX_BLOCKS, describe
 from tests.support.backend import DONE, TOKEN, answer, hold
-from tests.support.lab import chat, until
+from tests.support.lab import LBPROXY, chat, until
 from tests.support.wire import post, read_answer
 
 
@@ -119,8 +119,8 @@ def test_a_body_decoded_in_part_continues_the_chain_of_its_whole_start():
 
 
 async def test_the_soft_file_limit_is_raised(lab):
-    limit = ("sh", "-c", 'ulimit -Sn 128; exec "$@"', "sh")
-    proxy = await lab.process([await lab.backend(behave=hold)], prefix=limit)
+    limit = ("sh", "-c", 'ulimit -Sn 128; exec "$@"', "sh", *LBPROXY)
+    proxy = await lab.process([await lab.backend(behave=hold)], program=limit)
     calls = [proxy.begin(chat(stream=True)) for _ in range(300)]
     for request in [await lab.arrival() for _ in calls]:
         answer(request)
@@ -129,7 +129,9 @@ async def test_the_soft_file_limit_is_raised(lab):
 
 async def test_running_out_of_descriptors_blames_no_backend(lab):
     backend = await lab.backend(behave=hold)
-    proxy = await lab.process([backend], prefix=("sh", "-c", 'ulimit -n 64; exec "$@"', "sh"))
+    proxy = await lab.process(
+        [backend], program=("sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *LBPROXY)
+    )
     clients = [await proxy.raw(b"GET /health HTTP/1.1\r\n\r\n") for _ in range(35)]
     for reader, _ in clients:
         await read_answer(reader)

@@ -18,6 +18,7 @@ from tests.support.backend import Backend
 
 CHAT = "/v1/chat/completions"
 PATIENCE = 30
+LBPROXY = (sys.executable, "-m", "lbproxy")
 
 
 def chat(text="Hello", **fields):
@@ -134,7 +135,7 @@ class Lab:
         self._stack.push_async_callback(relay.drain, 0, 0)
         return Proxy(url, self.http, core=core)
 
-    async def process(self, backends, *, command=("serve",), env=None, prefix=(), **settings):
+    async def process(self, backends, *, command=("serve",), env=None, program=LBPROXY, **settings):
         """Run a proxy as a user does, with its output in `log`."""
         values = _values(backends, {"port": 0} | settings)
         variables = {f"LBPROXY_{name.upper()}": value for name, value in values.items()}
@@ -142,7 +143,7 @@ class Lab:
         log = self._folder / f"proxy-{self._count}.log"
         with log.open("wb") as output:
             process = await asyncio.create_subprocess_exec(
-                *(*prefix, sys.executable, "-m", "lbproxy", *command),
+                *(*program, *command),
                 env=clean_environment(**variables, **(env or {})),
                 cwd=self._folder,
                 stdout=output,
