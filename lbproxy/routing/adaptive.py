@@ -17,13 +17,13 @@ RING_NOMINEES = 12
 HOLDER_NOMINEES = 4
 HOLDERS_SEARCHED = 64
 
-MOVE_COST = 8  # Per token prefilled again: it also delays others, and evicts their prefixes.
+MOVE_COST = 10  # Per token prefilled again: it also delays others, and evicts their prefixes.
 COPY_COST = 2.5  # Per token of a common prefix, over the root of its heat: later requests use it.
 LEAVING_COST = 4096  # For taking a conversation or session off its backend, however short it is.
 DEMAND_COST = 1.1  # A cold prompt can go anywhere, unlike those that come for a backend's cache.
 BACKLOG_COST = 2.5  # Per token ahead: the request waits for it, then delays whoever comes next.
 CROWD_COST = 30  # Per open request, which lengthens every step.
-CONTEXT_PER_REQUEST = 10_000  # Open prompts of this many tokens crowd as much as one more request.
+CONTEXT_PER_REQUEST = 20_000  # Open prompts of this many tokens crowd as much as one more request.
 EMPTY_CROWD = 0.3
 CROWD_EXPONENT = 0.4
 PREFILLING_SHARE = 0.12  # Prompts that share a step all wait for the whole of it.

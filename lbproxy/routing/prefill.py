@@ -2,7 +2,8 @@
 
 from lbproxy.routing.clock import Timer
 
-_ASSUMED_TOKENS_PER_SECOND = 10_000
+# Too high a guess only weakens the pacing. Too low a one invents a backlog that moves chats away.
+_ASSUMED_TOKENS_PER_SECOND = 100_000
 _MEMORY = 0.9
 
 
