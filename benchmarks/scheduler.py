@@ -1,6 +1,8 @@
 """Measures what the scheduler costs: per decision, per held request, and in memory.
 
 python benchmarks/scheduler.py [decisions] [queue] [memory]
+
+Filling the queues takes about four minutes.
 """
 
 import asyncio
@@ -111,7 +113,7 @@ async def queue() -> None:
     print("Microseconds per held request, by the number that wait")
     for tenants, cancelled in ((1, False), (1000, False), (1, True), (1000, True)):
         few, many = [await held_microseconds(n, tenants, cancelled) for n in (1000, 500_000)]
-        case = f"{tenants:,} tenants{', half cancelled' if cancelled else ''}"
+        case = f"tenants: {tenants:,}{', half cancelled' if cancelled else ''}"
         print(f"{case:30} 1,000: {few:5.1f}  500,000: {many:5.1f}  {many / few:.2f}x")
 
 

@@ -4,12 +4,14 @@ docs/placement.md explains the score. Its terms are in tokens, so they hold on a
 """
 
 import random
+from collections.abc import Iterator
 from itertools import islice
 from math import sqrt
 from operator import attrgetter
 
 from lbproxy.routing.backend import Backend
 from lbproxy.routing.candidates import Candidates, Choice
+from lbproxy.routing.index import Run
 from lbproxy.routing.prompt import Prompt
 
 COMMON_HEAT = 10  # A prefix that is used this often is worth a copy on more backends.
@@ -36,7 +38,7 @@ class Adaptive:
             return Choice(candidates.least_loaded(), "load")
         scores, cached, common = _score(prompt, candidates)
         best = min(scores, key=scores.__getitem__)
-        if cached[best] > min(common, *cached.values()):
+        if (tokens := cached[best]) and tokens > min(common, *cached.values()):
             return Choice(best, "cache")
         return Choice(best, "ring" if best is candidates.first else "load")
 
@@ -65,7 +67,7 @@ def _score(
     continues = match.continues and common < known == match.tokens
     hinted, copy_cost = prompt.affinity is not None, COPY_COST / sqrt(heat)
     discount = 1 - HOME_DISCOUNT * (1 if hinted else pace.unseen_hits)
-    scores = {}
+    scores, in_demand = {}, candidates.index.in_demand
     for backend, tokens in cached.items():
         if tokens < common:
             work = unseen + (known - common) * MOVE_COST + (common - tokens) * copy_cost
@@ -74,7 +76,7 @@ def _score(
         at_home = tokens == known if continues else backend is owner
         if not at_home and (continues or hinted):
             work += LEAVING_COST
-        if not tokens and group.load and candidates.index.in_demand(backend):
+        if not tokens and group.load and in_demand(backend):
             work *= DEMAND_COST
         smallness, prefill = mean_weight / backend.weight, backend.prefill
         crowd = (backend.load + backend.context / CONTEXT_PER_REQUEST) * smallness
@@ -107,8 +109,18 @@ def _nominate(prompt: Prompt, candidates: Candidates) -> tuple[dict[Backend, int
     if len(nominees) == RING_NOMINEES:  # Otherwise every backend within the bound is among them.
         deepest = len(match.path) - 1
         for depth in sorted({deepest, max(0, deepest - 1), max(0, hot - 1)}):
-            holders = index.holders(match.path[depth][0], HOLDERS_SEARCHED)
-            holders = [backend for backend in holders if backend in candidates.backends]
-            holders.sort(key=attrgetter("load"))
-            nominees += filter(candidates.within_bound, holders[:HOLDER_NOMINEES])
+            nominees += _best_holders(match.path[depth][0], candidates)
     return {backend: match.cached_on(backend) for backend in nominees}, common, common_heat
+
+
+def _best_holders(run: Run, candidates: Candidates) -> Iterator[Backend]:
+    """The least loaded of the latest. The search ends once enough are no busier than the mean."""
+    holders, good = [], 0
+    mean_load = candidates.group.load / len(candidates.group.members)
+    for backend in candidates.index.holders(run, HOLDERS_SEARCHED):
+        if backend in candidates.backends:
+            holders.append(backend)
+            if (good := good + (backend.load <= mean_load)) == HOLDER_NOMINEES:
+                break
+    holders.sort(key=attrgetter("load"))
+    return filter(candidates.within_bound, holders[:HOLDER_NOMINEES])

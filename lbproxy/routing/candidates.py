@@ -63,10 +63,11 @@ class Candidates:
 
         If none is within it, yield the least loaded alone.
         """
-        found = False
+        found, load_per_weight = False, self.load_per_weight
         for backend in self.ring.walk(key, self.backends):
             self.first = self.first or backend
-            if self.within_bound(backend):
+            # The first test only spares most backends the call.
+            if backend.load <= load_per_weight * backend.weight or self.within_bound(backend):
                 found = True
                 yield backend
             elif not found:

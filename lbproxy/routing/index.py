@@ -8,7 +8,7 @@ first block and matched by its last, and no run needs to know its neighbours.
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import count, islice
 from math import exp
 
@@ -91,14 +91,14 @@ class Index:
         """Whether requests have lately come to the backend for what it has cached."""
         return self._requests < backend.in_demand_until
 
-    def holders(self, run: Run, limit: int) -> list[Backend]:
+    def holders(self, run: Run, limit: int) -> Iterator[Backend]:
         """Of the last `limit` backends that the run went to, those that probably still have it."""
-        return [
+        return (
             backend
             for cache_id, written in islice(reversed(run.holders.items()), limit)
             if (backend := self._backends.get(cache_id))
             and backend.cache_written - written <= CAPACITY_MARGIN * backend.cache_tokens
-        ]
+        )
 
     def match(self, prompt: Prompt) -> Match:
         match, blocks, start = Match(), prompt.blocks, 0

@@ -13,6 +13,9 @@ from uhashring import HashRing
 from lbproxy.routing.backend import Backend
 from lbproxy.routing.describe import hash_text
 
+# On a small ring a walk meets each backend many times before it has met all, so walks are kept.
+_FEW_BACKENDS, _FEW_POINTS = 32, 8192
+
 
 class Ring:
     def __init__(self, replication: int) -> None:
@@ -20,6 +23,7 @@ class Ring:
         self._points = array("Q")
         self._owners: list[Backend] = []
         self._points_of: dict[Backend, array[int]] = {}
+        self._walks: dict[int, list[Backend]] = {}
 
     def add(self, weights: Mapping[Backend, float]) -> None:
         for backend, weight in weights.items():
@@ -38,7 +42,7 @@ class Ring:
             start = end
         points += self._points[start:]
         owners += self._owners[start:]
-        self._points, self._owners = points, owners
+        self._points, self._owners, self._walks = points, owners, {}
 
     def remove(self, backends: Collection[Backend]) -> None:
         gone = sorted(point for backend in backends for point in self._points_of.pop(backend))
@@ -50,15 +54,21 @@ class Ring:
             start = end + 1
         points += self._points[start:]
         owners += self._owners[start:]
-        self._points, self._owners = points, owners
+        self._points, self._owners, self._walks = points, owners, {}
 
     def walk(self, key: int, among: Collection[Backend]) -> Iterator[Backend]:
         """Yield each of `among` once, clockwise from `key`."""
         if len(among) <= 1:
-            yield from among
-            return
-        owners, seen = self._owners, set()
+            return iter(among)
         start = bisect_left(self._points, key)
+        if len(self._points_of) > _FEW_BACKENDS or len(self._points) > _FEW_POINTS:
+            return self._walk_from(start, among)
+        if (walk := self._walks.get(start)) is None:
+            walk = self._walks[start] = list(self._walk_from(start, self._points_of))
+        return filter(among.__contains__, walk)
+
+    def _walk_from(self, start: int, among: Collection[Backend]) -> Iterator[Backend]:
+        owners, seen = self._owners, set()
         for position in range(start - len(owners), start):  # Negative positions wrap around.
             backend = owners[position]
             if backend not in seen and backend in among:

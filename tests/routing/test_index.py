@@ -61,7 +61,7 @@ def test_a_prefix_expires_with_the_traffic_of_its_own_backend():
         record(index, prompt_of(number), busy)
     match = index.match(prompt_of("old"))
     assert (match.cached_on(busy), match.cached_on(quiet)) == (0, 300)
-    assert index.holders(match.path[0][0], 8) == [quiet]
+    assert list(index.holders(match.path[0][0], 8)) == [quiet]
 
 
 def test_a_conversation_is_one_run_however_many_turns_it_has():
