@@ -9,7 +9,7 @@ import sys
 import uvloop
 
 from lbproxy.app import Relay, prepare_process
-from lbproxy.cluster.link import Listening
+from lbproxy.cluster.link import Drain, Drained, Listening
 from lbproxy.cluster.remote import RemoteControl
 from lbproxy.settings import Settings
 
@@ -18,22 +18,19 @@ async def work(settings: Settings, listener: socket.socket, link: socket.socket)
     control = RemoteControl()
     relay = Relay(settings, listener, control, control.page)
     control.abandon_listeners.append(relay.abandon)
+
+    async def drain(order: Drain) -> None:
+        await relay.drain(order.notice, order.timeout)
+        control.link.send(Drained())
+
+    drains = []  # A second order may hasten the first.
+    control.drain_listeners.append(lambda order: drains.append(asyncio.create_task(drain(order))))
     await control.link.open(link)
     await relay.start()
     control.link.send(Listening())
-
-    orphaned = asyncio.create_task(control.link.closed.wait())
-    endings: list[asyncio.Task[object]] = [orphaned]
-    while not any(task.done() for task in endings):  # A second order may hasten the first.
-        order = asyncio.create_task(control.drain_orders.get())
-        await asyncio.wait([order, *endings], return_when=asyncio.FIRST_COMPLETED)
-        if order.done():
-            notice, timeout = order.result().notice, order.result().timeout
-            endings.append(asyncio.create_task(relay.drain(notice, timeout)))
+    await control.link.closed.wait()
     await relay.drain(0, 0)
     await relay.close()
-    control.link.close()
-    await orphaned
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ class Host:
         self, number: int, control: Control, pages: Callable[[PageRequest], Awaitable[PageReply]]
     ) -> None:
         self.link = Link(self._receive)
-        self.listening = asyncio.Event()
+        self.listening, self.drained = asyncio.Event(), asyncio.Event()
         self._number, self._control, self._pages = number, control, pages
         self._tickets: dict[int, Ticket] = {}
         self._unanswered: dict[int, asyncio.Task[None]] = {}
@@ -27,6 +27,7 @@ class Host:
         for ticket_id in reversed(list(self._tickets)):  # Those still queued go first.
             self._close(ticket_id, Record("-", "other", error="worker_died"))
         self._control.report({}, self._number)
+        self.drained.set()
 
     def _receive(self, message: Message) -> None:
         match message:
@@ -48,6 +49,8 @@ class Host:
                 self._unanswered[message.id] = self._loop.create_task(self._answer(message))
             case link.Listening():
                 self.listening.set()
+            case link.Drained():
+                self.drained.set()
 
     def _close(self, ticket_id: int, record: Record) -> None:
         if task := self._unanswered.pop(ticket_id, None):

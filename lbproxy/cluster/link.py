@@ -18,6 +18,10 @@ class Listening(Message):
     pass
 
 
+class Drained(Message):
+    pass
+
+
 class Acquire(Message):
     id: int
     ask: Ask | None  # Sent with a ticket's first request alone.
@@ -77,7 +81,9 @@ class Drain(Message):
     timeout: float
 
 
-_FromWorker = Listening | Acquire | FirstToken | Release | Close | Refused | Report | GetPage
+_FromWorker = (
+    Listening | Drained | Acquire | FirstToken | Release | Close | Refused | Report | GetPage
+)
 _ToWorker = Granted | Page | Denied | Abandon | Drain
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_FromWorker | _ToWorker).decode

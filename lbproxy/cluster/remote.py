@@ -15,7 +15,7 @@ class RemoteControl:
     def __init__(self) -> None:
         self.link = Link(self._receive)
         self.abandon_listeners: list[Callable[[str, bool], None]] = []
-        self.drain_orders: asyncio.Queue[link.Drain] = asyncio.Queue()
+        self.drain_listeners: list[Callable[[link.Drain], None]] = []
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._ids = count()
         self._loop = asyncio.get_running_loop()
@@ -56,7 +56,8 @@ class RemoteControl:
                 for listener in self.abandon_listeners:
                     listener(message.backend, message.begun_too)
             case link.Drain():
-                self.drain_orders.put_nowait(message)
+                for drain in self.drain_listeners:
+                    drain(message)
 
     def _answer(self, request: int, result: object) -> None:
         # If the client has left, the ticket's `Close` is on its way and will free the grant.

@@ -14,7 +14,6 @@ import msgspec
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
 
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.seam import Outcome, Record
@@ -72,7 +71,7 @@ class Replicas:
         while True:
             try:
                 await self._exchange()
-            except* (RedisError, OSError) as errors:
+            except* Exception as errors:  # A bad option in the URL shows only here, as a TypeError.
                 if self._connected is not False:
                     cause = str(errors.exceptions[0]) or "it does not answer"
                     log.warning("Redis is unavailable; this replica carries on alone: %s", cause)

@@ -13,7 +13,7 @@ from lbproxy.cluster.host import Host
 log = logging.getLogger(__name__)
 
 START_SECONDS = 60.0
-EXIT_SECONDS = 5.0  # Past its drain timeout, a worker that has not exited is killed.
+EXIT_SECONDS = 5.0  # How long a worker may overrun an order before it is killed.
 RESTART_PAUSE = 0.2
 
 
@@ -53,29 +53,37 @@ class Workers:
         self._drain = link.Drain(notice, timeout)
         for host in self._hosts.values():
             host.link.send(self._drain)
-        await asyncio.wait(self._keepers, timeout=timeout + EXIT_SECONDS)
+        # Idle workers stay until all are done, so that the port goes on answering.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout + EXIT_SECONDS):
+                for host in list(self._hosts.values()):
+                    await host.drained.wait()
 
     async def close(self) -> None:
+        for host in self._hosts.values():
+            host.link.close()
+        await asyncio.wait(self._keepers, timeout=EXIT_SECONDS)
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
     async def _keep(self, number: int) -> None:
-        while not self._drain:
-            host = self._hosts[number]
+        while True:
+            host, status = self._hosts[number], None
             try:
-                status = await self._run(self._listeners[number], host)
+                if not self._drain:
+                    status = await self._run(self._listeners[number], host)
             except OSError as error:
                 log.error("Cannot start worker %d: %s", number, error)
-                status = None
             finally:
                 host.release_all()
-            if not self._drain:
-                log.warning("Worker %d ended with status %s; starting another", number, status)
-                self._hosts[number] = self._make_host(number)
-                self._hosts[number].listening = host.listening
-                await asyncio.sleep(RESTART_PAUSE)
-        self._listeners[number].close()
+            if self._drain:
+                self._listeners[number].close()
+                return
+            log.warning("Worker %d ended with status %s; starting another", number, status)
+            self._hosts[number] = self._make_host(number)
+            self._hosts[number].listening = host.listening
+            await asyncio.sleep(RESTART_PAUSE)
 
     async def _run(self, listener: socket.socket, host: Host) -> int:
         ours, theirs = socket.socketpair()
@@ -92,6 +100,8 @@ class Workers:
             process.stdin.write(self._setup)  # It holds keys, so it stays off the command line.
             process.stdin.close()
             await host.link.closed.wait()
+            if self._drain:
+                await process.wait()
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
