@@ -23,6 +23,11 @@ BODIES = {
     "64 MiB of zeros": (b"0,", 67_000_000),
     "22 MB of nested lists": (b"[[[[[[[[]]]]]]]],", 22_000_000),
     "0.5 MB of nested lists": (b"[[[[[[[[]]]]]]]],", 524_000),
+    "8 MB of long numbers": (b'{"name":%b},' % (b"9" * 640), 8_300_000),
+    "0.5 MB of keys in a tool call": (
+        b'{"name":{%b}},' % b",".join(b'"%d":0' % n for n in range(55_000, 0, -1)),
+        540_000,
+    ),
     "8 MB of escapes": (b'"%b",' % (b"\\u00e9\\n" * 1000), 8_300_000),
     "64 MiB of escapes": (b'"%b",' % (b"\\u00e9\\n" * 1000), 67_000_000),
 }

@@ -8,8 +8,10 @@ import asyncio
 import gc
 import resource
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 
+from lbproxy.background import keep_running
 from lbproxy.fleet.discovery import Discovery
 from lbproxy.fleet.dispatcher import Dispatcher
 from lbproxy.fleet.fleet import Fleet
@@ -48,6 +50,7 @@ def prepare_process(settings: Settings) -> None:
             break
         except (ValueError, OSError):
             continue
+    sys.set_int_max_str_digits(640)  # Longer numbers in a body take quadratic time to read.
     # Requests leave little cyclic garbage, and every collection pauses every stream.
     gc.collect()
     gc.freeze()
@@ -86,13 +89,13 @@ class Core:
 
     async def start(self) -> None:
         await self._discovery.start()
-        self._tasks.append(asyncio.create_task(self._history.run()))
+        self._tasks.append(keep_running(self._history.run))
         if self._settings.redis_url:
             from lbproxy.cluster.replicas import Replicas  # The redis package is optional.
 
             replicas = Replicas(self._settings.redis_url, self.fleet)
             self.dispatcher.observers.append(replicas)
-            self._tasks.append(asyncio.create_task(replicas.run()))
+            self._tasks.append(keep_running(replicas.run))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -124,7 +127,7 @@ class Relay:
         tenants, limits = settings.tenants_file, None
         if tenants is not None:
             limits = {name: tenant.best_priority for name, tenant in tenants.items()}
-        buffer_size = settings.max_buffer_size // settings.workers
+        buffer_size = max(settings.max_body_size, settings.max_buffer_size // settings.workers)
         self._frontend = Frontend(
             control=control,
             pages=pages,
@@ -137,13 +140,17 @@ class Relay:
             request_timeout=settings.request_timeout,
             stream_keepalive=settings.stream_keepalive,
         )
-        self.drain = self._frontend.drain
         service = Service(self._frontend.handle, settings.idle_timeout)
         self._server = Server(service, min(settings.idle_timeout, settings.client_timeout))
 
     async def start(self) -> None:
-        self._watching = asyncio.create_task(self._watch.run())
+        self._watching = keep_running(self._watch.run)
         await self._server.start(self._listener, self._settings.server_tls())
+
+    async def drain(self, notice: float, timeout: float) -> None:
+        deadline = asyncio.get_running_loop().time() + timeout
+        await self._frontend.drain(notice, timeout)
+        await self._server.flush(deadline)
 
     async def close(self) -> None:
         await self._server.close()

@@ -8,8 +8,8 @@ import lbproxy
 MAY_IMPORT = {
     "routing": [],
     "upstream": [],
-    "fleet": ["routing", "upstream", "textfile"],
-    "proxy": ["routing", "upstream", "fleet"],
+    "fleet": ["routing", "upstream", "textfile", "background"],
+    "proxy": ["routing", "upstream", "fleet", "background"],
     "observe": ["routing", "fleet"],
     "cluster": ["routing", "fleet"],
     "sim": ["routing", "textfile"],

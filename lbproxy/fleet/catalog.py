@@ -8,7 +8,8 @@ from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.pages import Cards, parse_models
 from lbproxy.fleet.prober import READ_TIMEOUT, Prober
-from lbproxy.routing.refusal import Refusal
+from lbproxy.routing.refusal import Refusal, no_backend
+from lbproxy.upstream.pool import Page
 
 REFRESH_GAP = 1.0
 REFRESH_WAIT = 2.0
@@ -60,24 +61,27 @@ class Catalog:
         """Merge the lists. Those that the proxy may not read are read with the caller's key."""
         merged: Cards = {}
         for member in self._members:
-            merged = _cards_of(member) | merged
+            merged |= _cards_of(member)
         locked = [
             member
             for member in self._members
             if member.models_status in (401, 403) and member.health.state is State.UP
         ]
-        statuses: list[int] = []
+        pages: list[Page | None] = []
 
         async def read(member: Member) -> None:
-            with contextlib.suppress(OSError):
-                fetch = self._prober.pool.fetch
-                page = await fetch(member.endpoint, "/v1/models", credentials, READ_TIMEOUT)
-                statuses.append(page.status)
-                merged.update(parse_models(page.body) or {})
+            pages.append(await self._prober.read_models_as(member, credentials))
 
-        await asyncio.gather(*map(read, locked[:MAX_LOCKED_READS]))
-        if not merged and 401 in statuses:
-            raise Refusal(401, "invalid_api_key", "The backends refused this API key.")
+        if credentials:
+            with contextlib.suppress(TimeoutError):  # Reads are paced, so many callers queue up.
+                async with asyncio.timeout(READ_TIMEOUT):
+                    await asyncio.gather(*map(read, locked[:MAX_LOCKED_READS]))
+        for page in filter(None, pages):
+            merged |= parse_models(page.body) or {}
+        if locked and not merged:
+            if credentials and not any(pages):
+                raise no_backend()
+            raise Refusal(401, "invalid_api_key", "The backends want a valid API key.")
         return merged
 
     def _all_listed(self) -> bool:

@@ -1,12 +1,12 @@
 """Takes each request to a backend, and decides whether it may move when that one fails.
 
-    The attempt ended with            The request moves
-    no connection                     always
-    a 404 from an unlisted backend    always
-    a drop, 429 or 5xx; no output     within the retry budget, or if the backend is found dead
-    an error event without a code     the same, but only once
-    a stall; no output                once
-    anything after output began       never
+    The attempt ended with              The request moves
+    no connection                       always
+    a 404 from an unlisted backend      always
+    a drop, 429 or 5xx; no output       within the budget, or from a broken backend to a fit one
+    an abort, or an error with no code  the same, but only once
+    a stall; no output                  once
+    anything after output began         never
 
 Of the backends that were sent the request and might have served it, there are at most three.
 """
@@ -29,7 +29,6 @@ from lbproxy.routing.queue import Waiter
 from lbproxy.routing.refusal import Refusal, no_backend
 
 MAX_BACKENDS = 3
-MAX_ATTEMPTS = 16  # Bounds the attempts that are free, too.
 _FREE = (Outcome.UNREACHABLE, Outcome.WRONG_MODEL)
 _ONCE = (Outcome.STALLED, Outcome.UNCLEAR)
 _SUSPICIOUS = (Outcome.DROPPED, Outcome.ERROR, Outcome.UNCLEAR)
@@ -115,6 +114,8 @@ class LocalTicket:
         if outcome is Outcome.SERVED:
             if not self._ask.prompt.stream:  # A stream gave its proof with its first token.
                 self._served()
+            if self._ask.uses_engine:
+                member.health.finished()
         elif outcome is not Outcome.PASSED and outcome is not Outcome.LEFT:
             self._failed(member, outcome)  # First, or the freed slot would go to a queued request.
         lease.release()
@@ -166,7 +167,7 @@ class LocalTicket:
         dispatcher, (member, last) = self._dispatcher, self._failures[-1]
         outcomes = [outcome for _, outcome in self._failures]
         if (
-            len(outcomes) >= MAX_ATTEMPTS
+            len(outcomes) > len(dispatcher.fleet.members) + MAX_BACKENDS  # Waits allow repeats.
             or sum(outcome not in _FREE for outcome in outcomes) >= MAX_BACKENDS
             or (last in _ONCE and outcomes.count(last) > 1)
         ):
@@ -175,18 +176,22 @@ class LocalTicket:
             return
         if all(backend in tried for backend in dispatcher.scheduler.roster):
             raise no_backend()
-        if dispatcher.budget.spend():
-            self._spent += 1
-            return
-        if last is not Outcome.BUSY:
+        if not dispatcher.budget.spend():
+            if last is Outcome.BUSY:
+                raise no_backend()
             await asyncio.shield(dispatcher.fleet.prober.probe_soon(member))
-        if member.health.state is not State.DOWN:
-            raise no_backend()
+            is_broken = member.health.misses or member.health.standing is not Standing.FIT
+            fit = dispatcher.scheduler.roster.group(self._ask.prompt.model).members
+            if is_broken and not tried.issuperset(fit):
+                return
+            if not dispatcher.budget.spend():
+                raise no_backend()
+        self._spent += 1
 
     def _served(self) -> None:
         member = self._member
         assert member is not None
-        if self._ask.prompt.blocks:  # A dead engine still tokenizes.
+        if self._ask.uses_engine:
             member.last_token = self._dispatcher.loop.time()
             if member.health.served():
                 member.sync()
@@ -200,6 +205,9 @@ class LocalTicket:
             member.health.refused("a connection could not be made")
         elif outcome in _SUSPICIOUS:
             member.health.doubt(self)
+        elif outcome is Outcome.CUT:
+            blocks = self._ask.prompt.blocks
+            member.health.cut(blocks[-1] if blocks else id(self), self._dispatcher.loop.time())
         if outcome in (Outcome.UNREACHABLE, Outcome.DROPPED, Outcome.CUT):
             self._dispatcher.fleet.prober.probe_soon(member)
         member.sync()

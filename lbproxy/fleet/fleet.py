@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
 
+from lbproxy.background import keep_running
 from lbproxy.fleet.addresses import Options, Target
 from lbproxy.fleet.catalog import Catalog
 from lbproxy.fleet.health import Health, State
@@ -50,8 +52,12 @@ class Fleet:
     async def update(self, listings: dict[object, list[Target]], *, at_start: bool = False) -> None:
         """Take these sources' latest lists."""
         self._listings |= listings
-        async with self._changing:
-            await self._reconcile(at_start)
+
+        async def reconcile() -> None:
+            async with self._changing:
+                await self._reconcile(at_start)
+
+        await asyncio.shield(reconcile())  # An admin who hangs up must not leave half a change.
 
     async def add(self, target: Target) -> None:
         self._removed.discard(target.endpoint.url)
@@ -131,7 +137,7 @@ class Fleet:
             self.scheduler.add([member.backend for member in joining])
             for member in joining:
                 probes.append(asyncio.Event())
-                self._followers[member] = asyncio.create_task(self._follow(member, probes[-1]))
+                self._followers[member] = keep_running(partial(self._follow, member, probes[-1]))
             await asyncio.sleep(0)
         await _within(SETTLE_SECONDS, probes)
         for members in _batches(leaving):

@@ -3,12 +3,13 @@
     State     Takes requests    Entered when                          Left when
     STARTING  no                it joins                              its first probe ends
     UP        yes
-    DOWN      no                it refuses or drops a connection,     a probe is answered
+    DOWN      no                it refuses a connection,              a probe is answered
                                 or /health is 5xx
-    SILENT    as a last resort  3 probes in a row time out, with no   a probe or a request
-                                request served in between             is answered
+    SILENT    as a last resort  3 probes in a row get no answer, and  a probe or a request
+                                no request is served in between       is answered
     EJECTED   as a last resort  3 requests in a row fail on it and    its backoff ends: TRIAL
-                                then succeed elsewhere
+                                then succeed elsewhere, or 3 answers
+                                in a row break off
     STALLED   no                it produces no token                  it produces one: TRIAL
     ASLEEP    no                its metrics say so                    they say it is awake
     TRIAL     one at a time                                           one is served: UP;
@@ -47,7 +48,8 @@ class Health:
         self.cause = ""
         self.retry_at = 0.0
         self._doubts: set[object] = set()
-        self._misses = self._strikes = 0
+        self._cuts: set[int] = set()
+        self.misses = self._strikes = 0
         self._backoff = FIRST_BACKOFF
 
     @property
@@ -59,30 +61,44 @@ class Health:
         return Standing.RESERVE if self.state in (State.SILENT, State.EJECTED) else Standing.OUT
 
     def probe_answered(self, now: float) -> None:
-        self._misses = 0
+        self.misses = 0
         if self.state in (State.STARTING, State.DOWN, State.SILENT):
             self._enter(State.UP)
         elif self.state is State.EJECTED and now >= self.retry_at:
             self._enter(State.TRIAL)
 
-    def probe_timed_out(self) -> None:
-        self._misses += 1
+    def probe_missed(self) -> None:
+        self.misses += 1
         was_in_use = self.state in (State.UP, State.TRIAL)
-        if self.state in (State.STARTING, State.DOWN) or (was_in_use and self._misses >= MISSES):
+        if self.state in (State.STARTING, State.DOWN) or (was_in_use and self.misses >= MISSES):
             self._enter(State.SILENT, "it accepts connections but answers no probe")
 
     def refused(self, cause: str) -> None:
         self._enter(State.DOWN, cause)
+        self._cuts.clear()
 
     def served(self) -> bool:
         """Return whether that changed anything."""
-        self._misses = 0
+        self.misses = 0
         if self.state is State.UP and not self._doubts and not self._strikes:
             return False
         if self.state in (State.UP, State.TRIAL, State.SILENT, State.EJECTED):
             self._enter(State.UP)
-            self._backoff = FIRST_BACKOFF
         return True
+
+    def finished(self) -> None:
+        """An answer reached its end."""
+        self._cuts.clear()
+        if self.state is State.UP:
+            self._backoff = FIRST_BACKOFF
+
+    def cut(self, prompt: int, now: float) -> None:
+        """An answer broke off. It cannot be tried elsewhere, so one prompt counts only once."""
+        if self.state in (State.UP, State.TRIAL):
+            if len(self._cuts) < STRIKES:
+                self._cuts.add(prompt)
+            if len(self._cuts) == STRIKES:
+                self._back_off(State.EJECTED, "its answers break off", now)
 
     def doubt(self, request: object) -> None:
         if self.state in (State.UP, State.TRIAL):

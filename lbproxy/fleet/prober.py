@@ -12,7 +12,7 @@ from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.pacer import Pacer
 from lbproxy.fleet.pages import EngineStats, parse_metrics, parse_models
-from lbproxy.upstream.pool import Exhausted, Page, Pool
+from lbproxy.upstream.pool import Exhausted, Page, Pool, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +68,11 @@ class Prober:
             self._extra_probes[member] = asyncio.create_task(probe())
         return self._extra_probes[member]
 
-    async def read_models(self, member: Member, *, urgent: bool) -> None:
+    async def read_models(
+        self, member: Member, *, urgent: bool, timeout: float = READ_TIMEOUT
+    ) -> None:
         """A failed read keeps the last list."""
-        page = await self._read(member, "/v1/models", urgent, READ_TIMEOUT)
+        page = await self._read(member, "/v1/models", urgent, timeout)
         cards = parse_models(page.body) if page and page.status == 200 else None
         if cards is None and member.cards is None and member.models_status is None:
             log.warning(
@@ -114,10 +116,17 @@ class Prober:
             if member.health.state not in _UNSEEN:
                 await self.read_models(member, urgent=False)
 
-    async def _read(self, member: Member, path: str, urgent: bool, timeout: float) -> Page | None:
+    async def read_models_as(self, member: Member, credentials: bytes) -> Page | None:
+        """Read with a caller's key. What that shows is for the caller alone."""
+        return await self._read(member, "/v1/models", False, READ_TIMEOUT, credentials)
+
+    async def _read(
+        self, member: Member, path: str, urgent: bool, timeout: float, credentials: bytes = b""
+    ) -> Page | None:
         await self._pacer.turn(urgent)
         with contextlib.suppress(OSError):
-            return await self.pool.fetch(member.endpoint, path, self._credentials, timeout)
+            lines = credentials or self._credentials
+            return await self.pool.fetch(member.endpoint, path, lines, timeout)
         return None
 
     async def _probe(self, member: Member) -> None:
@@ -126,10 +135,10 @@ class Prober:
             page = await self.pool.fetch(member.endpoint, "/health", self._credentials, timeout)
         except Exhausted:
             return
-        except TimeoutError:
-            health.probe_timed_out()
-        except OSError as error:
+        except Unreachable as error:
             health.refused(str(error))
+        except OSError:
+            health.probe_missed()
         else:
             if page.status >= 500:
                 health.refused(f"/health answers {page.status}")
@@ -138,7 +147,7 @@ class Prober:
                     self._on_restart(member)
                 at_start = health.state is State.STARTING and member.present_at_start
                 if health.state in _UNSEEN and not at_start:  # It may serve other models now.
-                    await self.read_models(member, urgent=True)
+                    await self.read_models(member, urgent=True, timeout=timeout)
                 health.probe_answered(self._loop.time())
         member.sync()
 

@@ -26,7 +26,7 @@ class Outcome(Enum):
     UNREACHABLE = "unreachable"
     DROPPED = "dropped"
     ERROR = "error"
-    UNCLEAR = "unclear"  # An error event without a code: the client's fault or the backend's.
+    UNCLEAR = "unclear"  # An abort, or an error event without a code: it may be anyone's fault.
     BUSY = "busy"
     STALLED = "stalled"
     WRONG_MODEL = "wrong_model"
@@ -34,6 +34,8 @@ class Outcome(Enum):
 
 class Ask(msgspec.Struct, gc=False, array_like=True):
     prompt: Prompt
+    uses_engine: bool = False
+    """Whether a success shows the engine to work: a dead one still tokenizes."""
     lacks_model: bool = False
     """A readable body names no model, as opposed to a body that could not be read."""
     stored_id: str | None = None

@@ -23,7 +23,8 @@ class StoredResponses:
         self._fleet = fleet
         self._loop = asyncio.get_running_loop()
         self._holders: OrderedDict[str, str] = OrderedDict()
-        self._misses: OrderedDict[str, float] = OrderedDict()
+        self._misses: OrderedDict[str, tuple[float, int]] = OrderedDict()
+        """Until when each miss holds, and how many servers could be asked."""
         self._searches: dict[tuple[str, bytes], asyncio.Task[None]] = {}
         self._questions = asyncio.Semaphore(MAX_OPEN_QUESTIONS)
 
@@ -60,12 +61,16 @@ class StoredResponses:
         return member if member and member.endpoint in self._fleet.members else None
 
     def _is_missing(self, response_id: str) -> bool:
-        return self._misses.get(response_id, 0) > self._loop.time()
+        until, asked = self._misses.get(response_id, (0, 0))
+        return until > self._loop.time() and asked >= len(self._servers())
+
+    def _servers(self) -> dict[str, Member]:
+        members = self._fleet.members.values()
+        return {m.endpoint.url: m for m in members if m.health.state is not State.DOWN}
 
     async def _search(self, response_id: str, credentials: bytes) -> None:
         path = "/v1/responses/" + quote(response_id, safe="", errors="replace")
-        members = self._fleet.members.values()
-        servers = {m.endpoint.url: m for m in members if m.health.state is not State.DOWN}
+        servers = self._servers()
 
         async def ask(member: Member) -> tuple[Member, int]:
             async with self._questions:
@@ -92,6 +97,6 @@ class StoredResponses:
             for task in questions:
                 task.cancel()
         if servers and denials == len(servers):
-            self._misses[response_id] = self._loop.time() + MISS_SECONDS
+            self._misses[response_id] = (self._loop.time() + MISS_SECONDS, denials)
             if len(self._misses) > MAX_REMEMBERED:
                 self._misses.popitem(last=False)

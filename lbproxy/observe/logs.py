@@ -1,6 +1,7 @@
 """Log lines on stderr, as text or JSON."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import re
@@ -41,26 +42,25 @@ class RequestLog:
 
     def __init__(self, log_format: str) -> None:
         self._format = _as_json if log_format == "json" else _as_text
-        self._lines: list[str] = []
+        self._unwritten: list[tuple[Prompt | None, Record]] = []
         self._loop = asyncio.get_running_loop()
 
     def write(self, prompt: Prompt | None, record: Record) -> None:
-        if not self._lines:
+        if not self._unwritten:
             self._loop.call_later(FLUSH_SECONDS, self.flush)
-        self._lines.append(self._format(prompt, record))
+        self._unwritten.append((prompt, record))
 
     def flush(self) -> None:
-        lines, self._lines = self._lines, []
-        try:
-            sys.stderr.write("".join(lines))
+        requests, self._unwritten, now = self._unwritten, [], _timestamp(time.time())
+        # A closed pipe or a full disk is no reason to stop serving.
+        with contextlib.suppress(OSError):
+            sys.stderr.write("".join([self._format(now, *request) for request in requests]))
             sys.stderr.flush()
-        except OSError:  # A closed pipe or a full disk is no reason to stop serving.
-            return
 
 
-def _as_text(prompt: Prompt | None, r: Record) -> str:
+def _as_text(now: str, prompt: Prompt | None, r: Record) -> str:
     line = (
-        f"{_timestamp(time.time())} INFO request id={r.request_id} route={r.route} "
+        f"{now} INFO request id={r.request_id} route={r.route} "
         f"model={_quoted(prompt and prompt.model)} tenant={_quoted(prompt and prompt.tenant)} "
         f"backend={r.backend or '-'} reason={r.reason or '-'} status={r.status} "
         f"ttft={'-' if r.ttft is None else f'{r.ttft:.3f}'} duration={r.duration:.3f}"
@@ -76,9 +76,9 @@ def _as_text(prompt: Prompt | None, r: Record) -> str:
     return f"{line} error={r.error}\n" if r.error else line + "\n"
 
 
-def _as_json(prompt: Prompt | None, r: Record) -> str:
+def _as_json(now: str, prompt: Prompt | None, r: Record) -> str:
     fields = {
-        "time": _timestamp(time.time()),
+        "time": now,
         "level": "info",
         "message": "request",
         "id": r.request_id,
@@ -109,9 +109,4 @@ def _quoted(name: str | None) -> str:
 
 
 def _timestamp(now: float) -> str:
-    return f"{_second(int(now))}.{int(now % 1 * 1000):03d}Z"
-
-
-@lru_cache(1)
-def _second(second: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + f".{int(now % 1 * 1000):03d}Z"

@@ -46,6 +46,7 @@ class Access:
         self._admins = _Keyring({admin_key: None}) if admin_key else None
         self._backend_line = bearer_line(backend_key) if backend_key or api_keys else None
         self._best_priorities = best_priorities
+        self.limits_priority = best_priorities is not None
 
     def tenant(self, noted: dict[bytes, bytes]) -> str:
         """Raises a 401 if keys are set and the caller has none of them."""

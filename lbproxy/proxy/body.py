@@ -24,7 +24,7 @@ class Bodies:
         return body
 
     async def _wait_for_all(self, request: Request) -> None:
-        declared = int(request.noted.get(b"content-length", 0))
+        declared = int(request.noted.get(b"content-length", b"0")[-20:])  # Zeros may pad it.
         self._check(declared, declared)
         if request.http11 and request.noted.get(b"expect", b"").lower() == b"100-continue":
             request.client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

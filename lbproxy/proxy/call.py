@@ -33,23 +33,26 @@ class Call:
         prompt.tenant, prompt.body_bytes = tenant, len(self.body)
         prompt.affinity = session_hash(noted) or prompt.affinity
         claimed = noted.get(b"x-vllm-priority")
-        has_claim = claimed is not None or prompt.priority != 0
+        # Under a limit the header always goes: vLLM may read a claim in the body that we cannot.
+        tells_vllm = access.limits_priority or claimed is not None or prompt.priority != 0
         prompt.priority = access.grant_priority(tenant, claimed, prompt.priority)
-        if has_claim or prompt.priority:
+        if tells_vllm:
             request.lines.append(b"x-vllm-priority: %d\r\n" % prompt.priority)
         credentials = access.credentials(noted)
         request.lines.append(b"%bx-request-id: %b\r\n" % (credentials, request_id.encode()))
         if self.body or request.method not in (b"GET", b"HEAD"):
             request.lines.append(b"content-length: %d\r\n" % len(self.body))
 
+        self.ask = ask = Ask(prompt, bool(prompt.blocks) or route.kind is Kind.UPLOAD)
         if route.kind is Kind.STORED:
-            self.ask = Ask(prompt, False, stored_id(request.path), credentials)
-        elif fields is None:
-            self.ask = Ask(prompt)
-        elif (previous := fields.get("previous_response_id")) and isinstance(previous, str):
-            self.ask = Ask(prompt, False, previous.encode(errors="replace").decode(), credentials)
-        else:
-            self.ask = Ask(prompt, not fields.get("model"))
+            ask.stored_id, ask.credentials = stored_id(request.path), credentials
+        elif fields is not None:
+            ask.lacks_model, previous = not fields.get("model"), fields.get("previous_response_id")
+            if previous and isinstance(previous, str) and route.label == "/v1/responses":
+                ask.stored_id, ask.credentials = (
+                    previous.encode(errors="replace").decode(),
+                    credentials,
+                )
 
     def head(self, origin: Origin) -> bytes:
         request, lines = self._request, b"".join(self._request.lines)

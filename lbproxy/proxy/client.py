@@ -19,7 +19,9 @@ from lbproxy.routing.refusal import Refusal
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_PARTS = 1 << 17  # Each costs a call, so one-byte chunks could hold the event loop.
 MAX_UNCLAIMED_BYTES = 1 << 20
+MAX_PIPELINED = 8
 LINGER_SECONDS = 5.0
+_HEAD_TOO_LARGE = (431, "head_too_large", "The request's headers are too large.")
 
 
 @dataclass
@@ -33,7 +35,16 @@ class Service:
 
 class ClientConnection(asyncio.Protocol):
     __slots__ = (
-        *("_backed_up", "_change", "_head_bytes", "_loop", "_parser", "_parsing", "_requests"),
+        *(
+            "_backed_up",
+            "_change",
+            "_in_head",
+            "_loop",
+            "_overhead",
+            "_parser",
+            "_parsing",
+            "_requests",
+        ),
         *("_service", "_wants_body", "deadline", "task", "transport"),
     )
 
@@ -43,7 +54,8 @@ class ClientConnection(asyncio.Protocol):
         """For the head or the body that is awaited. The server calls `time_out` after it."""
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._parsing = Request(self)
-        self._head_bytes: int | None = None  # None outside a head.
+        self._in_head = False
+        self._overhead = 0  # Bytes read since the request began, or since the last of its body.
         self._requests: list[Request] = []  # The first is being handled; others are pipelined.
         self._change: asyncio.Future[None] | None = None
         self._backed_up = self._wants_body = False
@@ -116,10 +128,10 @@ class ClientConnection(asyncio.Protocol):
         """End the request that is being parsed, and with it the connection."""
         if self._parser is None:
             return
-        if self._head_bytes is not None or self._parsing.complete or not self._parsing.method:
+        if self._in_head or self._parsing.complete or not self._parsing.method:
             self._parsing = Request(self)
             self._requests.append(self._parsing)
-        self._parser = self._head_bytes = None
+        self._parser = None
         self._parsing.interrupt(Refusal(status, code, message))
         self._wake()
 
@@ -166,22 +178,23 @@ class ClientConnection(asyncio.Protocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:  # Its message may quote a key.
             self._reject(400, "bad_request", "The request is not valid HTTP/1.1.")
-        if self._head_bytes is not None:
-            # The read in which a head begins may hold the end of the request before it.
-            self._head_bytes += len(data) if self._head_bytes else 1
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self._reject(431, "head_too_large", "The request's headers are too large.")
+        if not self._parsing.complete:  # httptools collects a header or a trailer without limit.
+            self._overhead += (
+                len(data) if self._overhead else 1
+            )  # Most of a first read may be body.
+            if self._overhead > MAX_HEAD_BYTES:
+                self._reject(*_HEAD_TOO_LARGE)
 
     # httptools calls these.
 
     def on_message_begin(self) -> None:
-        self._parsing, self._head_bytes = Request(self), 0
+        self._parsing, self._in_head, self._overhead = Request(self), True, 0
 
     def on_url(self, part: bytes) -> None:
         self._parsing.target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._head_bytes is None:  # A trailer.
+        if not self._in_head:  # A trailer.
             return
         if (passes := NOTED.get(lower := name.lower())) is not None:
             self._parsing.noted.setdefault(lower, value.rstrip())
@@ -194,21 +207,20 @@ class ClientConnection(asyncio.Protocol):
         if parser is None:
             return
         if len(request.target) + sum(map(len, request.lines)) > MAX_HEAD_BYTES:
-            self._reject(431, "head_too_large", "The request's headers are too large.")
+            self._reject(*_HEAD_TOO_LARGE)
             return
-        self._head_bytes = None
+        self._in_head = False
         request.method, request.keep_alive = parser.get_method(), parser.should_keep_alive()
         request.http11 = parser.get_http_version() == "1.1"
         request.target = origin_form(request.target)
         drop_nominated(request.lines, request.noted.get(b"connection"))
         self._requests.append(request)
-        if len(self._requests) > 1:
+        if len(self._requests) > MAX_PIPELINED:
             self.transport.pause_reading()
-        else:
-            self._wake()
+        self._wake()
 
     def on_body(self, data: bytes) -> None:
-        request = self._parsing
+        request, self._overhead = self._parsing, 0
         request.body_parts.append(data)
         request.body_size += len(data)
         if len(request.body_parts) > MAX_BODY_PARTS:

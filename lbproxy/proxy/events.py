@@ -15,6 +15,8 @@ STATUS_FAILURES = {
     503: Outcome.BUSY,
     504: Outcome.ERROR,
 }
+ABORTED = b'"finish_reason":"abort"'  # vLLM ends its requests so when it stops or goes to sleep.
+_ROLE_ONLY = b'"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null'
 _EVENT = re.compile(rb".*?(?:\n\n|\n\r\n|\r\r)", re.DOTALL)
 _DATA = re.compile(rb"(?:^|[\r\n])data: ?([^\r\n]*)")
 _PREAMBLE = re.compile(rb'(?:event: ?|"type": ?")response\.(?:created|in_progress|queued)[\r\n"]')
@@ -29,6 +31,7 @@ class Opening(Enum):
 
     COMMENT = auto()
     PREAMBLE = auto()
+    ROLE = auto()  # A chat's empty first chunk. The first token follows at once, or an abort.
 
 
 def last_boundary(data: bytes | bytearray, start: int) -> int:
@@ -51,10 +54,20 @@ def classify(event: bytes) -> Opening | Outcome:
         return Opening.COMMENT if event.lstrip().startswith(b":") else Opening.PREAMBLE
     if b"response." in event and _PREAMBLE.search(event):
         return Opening.PREAMBLE
+    if ABORTED in event:
+        return Outcome.UNCLEAR
+    if _ROLE_ONLY in event:
+        return Opening.ROLE
     if (error := _error_in(event)) is None:
         return Outcome.SERVED
     code = error.get("code") if isinstance(error, dict) else None
     return STATUS_FAILURES.get(code, Outcome.PASSED) if isinstance(code, int) else Outcome.UNCLEAR
+
+
+def judge_whole(status: int, body: bytes) -> Outcome:
+    if status >= 300:
+        return STATUS_FAILURES.get(status, Outcome.PASSED)
+    return Outcome.UNCLEAR if ABORTED in body else Outcome.SERVED
 
 
 def _error_in(event: bytes) -> Any:
@@ -64,8 +77,13 @@ def _error_in(event: bytes) -> Any:
     return payload.get("error") or (payload if payload.get("type") == "error" else None)
 
 
-def has_error(events: bytes) -> bool:
-    return b'"error"' in events and any(map(_error_in, events.rsplit(b"\n\n", 3)))
+def final_error(tail: bytes) -> Outcome | None:
+    """What the error among a stream's last events stands for, if there is one."""
+    if b'"error"' in tail or ABORTED in tail:
+        for kind in map(classify, tail.rsplit(b"\n\n", 3)):
+            if isinstance(kind, Outcome) and kind is not Outcome.SERVED:
+                return kind
+    return None
 
 
 def is_finished(tail: bytes) -> bool:

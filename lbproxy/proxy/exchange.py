@@ -19,13 +19,24 @@ from lbproxy.upstream.pool import Exhausted, Origin, Unreachable
 MAX_HELD_BYTES = 1 << 20
 MAX_EVENT_BYTES = 64 << 20
 _ERROR_TAIL_SECONDS = 0.5  # How long the rest of a stream that opens with an error may take.
+_ROLE_SECONDS = 0.05  # How long an empty first chunk waits for the one that tells more.
 _COLON = ord(":")
 
 
 class Exchange:
     __slots__ = (
         *("_before", "_change", "_connection", "_failure", "_fields", "_headers", "_held_bytes"),
-        *("_last", "_loop", "_partial", "_reply", "_stale", "_unhurried", "backend", "ended"),
+        *(
+            "_last",
+            "_loop",
+            "_partial",
+            "_reply",
+            "_role_timer",
+            "_stale",
+            "_unhurried",
+            "backend",
+            "ended",
+        ),
         *("flowing", "held", "is_events", "paused", "pieces", "pieces_seen", "since", "status"),
         *("streamed", "verdict"),
     )
@@ -45,6 +56,7 @@ class Exchange:
         self._connection: Connection | None = None
         self._change: asyncio.Future[None] | None = None
         self._failure: Outcome | None = None
+        self._role_timer: asyncio.TimerHandle | None = None
         self._partial: bytearray | None = None
         self._before = self._last = b""
         self._held_bytes = 0
@@ -139,11 +151,11 @@ class Exchange:
     def on_end(self) -> None:
         assert self._connection is not None
         framed, self._connection = self._connection.framed, None
+        self._accept_role()
         rest, self._partial = bytes(self._partial or b""), None
         if not self.is_events:
             self.ended = True
-            fine = Outcome.SERVED if self.status < 300 else Outcome.PASSED
-            self.verdict = self.verdict or events.STATUS_FAILURES.get(self.status, fine)
+            self.verdict = self.verdict or events.judge_whole(self.status, b"".join(self.held))
         elif self.verdict is None:
             self._failure = Outcome.DROPPED
         elif framed or events.is_finished(b"".join([self.tail(), *self.held, rest])):
@@ -156,6 +168,7 @@ class Exchange:
 
     def on_break(self, stale: bool) -> None:
         self._connection, self._failure, self._stale = None, Outcome.DROPPED, stale
+        self._accept_role()
         self._wake()
 
     def _write(self, data: bytes) -> None:
@@ -193,9 +206,18 @@ class Exchange:
                 self._reply.write(event)
             else:
                 self.held.append(event)
+                if kind is Opening.ROLE and self._role_timer is None:
+                    self._role_timer = self._loop.call_later(_ROLE_SECONDS, self._accept_role)
+
+    def _accept_role(self) -> None:
+        if self._role_timer and self.verdict is None:
+            self._decide(Outcome.SERVED)
 
     def _decide(self, verdict: Outcome) -> None:
         self.verdict = verdict
+        if self._role_timer:
+            self._role_timer.cancel()
+            self._role_timer = None
         self._wake()
 
     def _changed(self) -> asyncio.Future[None]:

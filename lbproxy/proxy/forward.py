@@ -45,6 +45,9 @@ class Forwarder:
                     if failure := await self._pass_on(exchange, reply):
                         outcome = Outcome.CUT
                         raise _no_answer(failure)
+                    if exchange.is_events and (late := events.final_error(exchange.tail())):
+                        reply.record.error = "backend_error"
+                        outcome = Outcome.CUT if late is Outcome.ERROR else Outcome.PASSED
                     return None
             finally:
                 self._watch.exchanges.remove(exchange)
@@ -92,8 +95,6 @@ class Forwarder:
             events.note_usage(exchange.tail(), record)
         if failure is None:
             reply.end()
-            if exchange.is_events and events.has_error(exchange.tail()):
-                record.error = "backend_error"
         return failure
 
 

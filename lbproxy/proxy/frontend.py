@@ -21,7 +21,7 @@ from lbproxy.routing.refusal import Refusal
 
 log = logging.getLogger(__name__)
 
-_FORWARDED = (Kind.PROMPT, Kind.PLAIN, Kind.STORED)
+_FORWARDED = (Kind.PROMPT, Kind.UPLOAD, Kind.PLAIN, Kind.STORED)
 _SHUTTING_DOWN = (503, "shutting_down", "The proxy is shutting down.")
 _TOO_LATE = (504, "request_timeout", "The request took longer than the proxy allows.")
 

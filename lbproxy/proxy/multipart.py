@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 _BOUNDARY = re.compile(rb'boundary="?([^";]+)', re.IGNORECASE)
-_FIELD = re.compile(rb'(?i)content-disposition:[^\r]*?[; ]name="?(model|stream)["\r;]')
+_FIELD = re.compile(rb'(?i)\ncontent-disposition:[^\r\n]{0,64}?[; ]name="?(model|stream)["\r;]')
 _MAX_PARTS = 256
 _MAX_FIELD_BYTES = 4096
 

@@ -1,6 +1,8 @@
 """Writes the answer to a client."""
 
 import asyncio
+import socket
+import struct
 from email.utils import formatdate
 from http import HTTPStatus
 
@@ -72,6 +74,7 @@ class Reply:
 
     async def keep_alive(self, silence: float) -> None:
         """Until cancelled, send a comment whenever nothing has been sent for that long."""
+        self._written_at = self._time()  # The upload was no silence.
         while self._events or not self.begun:
             if (wait := self._written_at + silence - self._time()) > 0.001:
                 await asyncio.sleep(wait)
@@ -88,6 +91,10 @@ class Reply:
             return
         if self._events:
             self.write(error_event(refusal, path))
+        elif not (self._request.http11 or self._transport.is_closing()):
+            # With no framing and no events, only a reset tells this from the end.
+            sock = self._transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._transport.close()  # Flushes, and leaves out the last chunk.
 
     def _head(self, status: int, lines: list[bytes]) -> bytes:

@@ -11,6 +11,7 @@ from lbproxy.routing.refusal import Refusal
 
 class Kind(Enum):
     PROMPT = auto()  # Forwarded; the engine prefills its body.
+    UPLOAD = auto()  # Forwarded; the engine works on its files.
     PLAIN = auto()  # Forwarded; only its model matters.
     STORED = auto()  # Forwarded to the holder of the response in its path.
     MODELS = auto()
@@ -32,14 +33,12 @@ _PROMPT_PATHS = """
     /generative_scoring /inference/v1/generate /v1/embeddings /v2/embed /pooling /classify
     /score /v1/score /rerank /v1/rerank /v2/rerank
 """
-_PLAIN_PATHS = """
-    /v1/messages/count_tokens /tokenize /detokenize /v1/audio/transcriptions /v1/audio/translations
-"""
 _FIXED = {
     path: Route(path, kind, methods)
     for paths, kind, methods in (
         (_PROMPT_PATHS, Kind.PROMPT, _POST),
-        (_PLAIN_PATHS, Kind.PLAIN, _POST),
+        ("/v1/audio/transcriptions /v1/audio/translations", Kind.UPLOAD, _POST),
+        ("/v1/messages/count_tokens /tokenize /detokenize", Kind.PLAIN, _POST),
         ("/tokenizer_info", Kind.PLAIN, (b"GET",)),
         ("/v1/models", Kind.MODELS, _GET),
         ("/health /ready /metrics /admin /admin/", Kind.STATUS, _GET),

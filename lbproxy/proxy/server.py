@@ -4,10 +4,11 @@ import asyncio
 import socket
 import ssl
 
+from lbproxy.background import keep_running
 from lbproxy.proxy.client import ClientConnection, Service
 
 BACKLOG = 8192
-_FLUSH_SECONDS = 1.0
+_LAST_FLUSH_SECONDS = 0.5
 
 
 def listen(host: str, port: int, client_timeout: float, *, shared: bool = False) -> socket.socket:
@@ -44,18 +45,22 @@ class Server:
             ssl=tls,
             ssl_handshake_timeout=self._service.idle_timeout if tls else None,
         )
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._sweeper = keep_running(self._sweep)
+
+    async def flush(self, deadline: float) -> None:
+        """Wait for clients to take the ends of their answers."""
+        while self._loop.time() < deadline and any(  # noqa: ASYNC110 (no event says "empty")
+            connection.transport.get_write_buffer_size() for connection in self._service.connections
+        ):
+            await asyncio.sleep(0.01)
 
     async def close(self) -> None:
         self._server.close()
         self._sweeper.cancel()
-        connections = self._service.connections
-        for connection in list(connections):
+        for connection in list(self._service.connections):
             connection.transport.close()
-        deadline = self._loop.time() + _FLUSH_SECONDS
-        while connections and self._loop.time() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        for connection in list(connections):
+        await self.flush(self._loop.time() + _LAST_FLUSH_SECONDS)
+        for connection in list(self._service.connections):
             connection.transport.abort()
 
     async def _sweep(self) -> None:

@@ -27,8 +27,8 @@ _CONTEXT_FIELDS = ("tools", "documents")
 _PLAIN_FIELDS = ("prompt", "input", "token_ids", "query", "text_1", "texts")
 _CALL_FIELDS = ("tool_calls", "name", "arguments", "input", "output")
 _OUTPUT_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_SYSTEM_ROLES = ("system", "developer")
-_ROLE_SEEDS = {"system": 1, "developer": 1, "user": 2, "assistant": 3, "tool": 4}
+_SYSTEM, _USER = 1, 2
+_ROLE_SEEDS = {"system": _SYSTEM, "developer": _SYSTEM, "user": _USER, "assistant": 3, "tool": 4}
 _MEDIA_TYPES = frozenset(
     (
         *("image", "image_url", "input_image", "image_embeds", "audio_url", "input_audio"),
@@ -47,10 +47,10 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
     prompt = Prompt(
         model=_clean_name(model) if isinstance(model, str) and model else None,
         stream=fields.get("stream") is True,
-        priority=priority if isinstance(priority, int) else 0,
+        priority=priority if type(priority) is int else 0,
     )
     for name in _OUTPUT_LIMIT_FIELDS:
-        if isinstance(limit := fields.get(name), int) and 0 < limit < 2**31:
+        if type(limit := fields.get(name)) is int and 0 < limit < 2**31:
             prompt.max_tokens = limit
             break
     if isinstance(hint := fields.get("prompt_cache_key"), str) and hint:
@@ -74,7 +74,8 @@ def hash_text(text: str, seed: int = 0) -> int:
 
 def _clean_name(name: str) -> str:
     """The name goes into logs and messages, which take neither megabytes nor lone surrogates."""
-    return name[:MAX_NAME_CHARS].encode(errors="replace").decode()
+    name = name[:MAX_NAME_CHARS]
+    return name if name.isascii() else name.encode(errors="replace").decode()
 
 
 def _canonical(value: Any) -> bytes:
@@ -110,23 +111,29 @@ class _Chain:
             if (option := fields.get(name)) is not None:
                 self.digest = xxh3(_canonical([name, option]), self.digest)
         if system := fields.get("system") or fields.get("instructions"):
-            self._add_content(system, _ROLE_SEEDS["system"])
+            self._add_content(system, _SYSTEM)
         messages = fields.get("messages") or fields.get("input")
         if not (isinstance(messages, list) and messages and isinstance(messages[0], dict | list)):
             self._add_context(fields)
             self.key_due = True
             for name in _PLAIN_FIELDS:
-                self._add_content(fields.get(name), _ROLE_SEEDS["user"])
+                self._add_content(fields.get(name), _USER)
             return
         in_preamble = True
         for message in messages[:MAX_PARTS]:
-            role = message.get("role") if isinstance(message, dict) else "user"
-            if in_preamble and role not in _SYSTEM_ROLES:
+            role = message.get("role") if type(message) is dict else "user"
+            seed = _ROLE_SEEDS.get(role, 0) if type(role) is str else 0
+            if in_preamble and seed != _SYSTEM:
                 in_preamble = False
                 self._add_context(fields)
-            if self.key is None and role == "user":
+            if seed == _USER and self.key is None:
                 self.key_due = True
-            self._add_content(message, _ROLE_SEEDS.get(role, 0) if isinstance(role, str) else 0)
+            # Nearly every message is a role and a text, and can skip two calls.
+            is_plain = type(message) is dict and len(message) == 2
+            if is_plain and type(text := message.get("content")) is str and text:
+                self._add_text(text, seed)
+            else:
+                self._add_content(message, seed)
 
     def _add_context(self, fields: dict[str, Any]) -> None:
         for name in _CONTEXT_FIELDS:
@@ -139,10 +146,7 @@ class _Chain:
         if self.parts > 2 * MAX_PARTS or not content:
             return
         if isinstance(content, str):
-            if seed != _ROLE_SEEDS["system"] or not content.startswith(_BILLING_HEADER):
-                if self.key_due:
-                    self._set_key(hash_text(content[: self.prefix_chars], self.digest))
-                self._add_bytes(content.encode("utf-8", "surrogatepass"), seed)
+            self._add_text(content, seed)
         elif isinstance(content, dict):
             self._add_item(content, seed)
         elif isinstance(content, list) and isinstance(content[0], int):
@@ -150,6 +154,13 @@ class _Chain:
         elif isinstance(content, list):
             for part in content[:MAX_PARTS]:
                 self._add_content(part, seed)
+
+    def _add_text(self, text: str, seed: int) -> None:
+        if seed == _SYSTEM and text.startswith(_BILLING_HEADER):
+            return
+        if self.key_due:
+            self._set_key(hash_text(text[: self.prefix_chars], self.digest))
+        self._add_bytes(text.encode("utf-8", "surrogatepass"), seed)
 
     def _add_item(self, item: dict[str, Any], seed: int) -> None:
         kind = item.get("type")

@@ -71,7 +71,7 @@ def _ours(variables: Mapping[str, str | None], warnings: list[str]) -> dict[str,
             value = value[1:-1].strip()  # `docker run --env-file` keeps them.
         if not value or _SERVICE_LINK.fullmatch(name):
             continue
-        if name.endswith("port") and _SERVICE_ADDRESS.match(value):
+        if name.endswith(("host", "port")) and _SERVICE_ADDRESS.match(value):
             continue
         if name in _NAMES:
             layer[name] = value

@@ -177,17 +177,17 @@ class Settings(BaseSettings):
         try:
             settings = cls(**given)
         except ValidationError as error:
-            raise SettingsError([_fault(each) for each in error.errors()]) from None
+            raise SettingsError(
+                [line for each in error.errors() for line in _faults(each)]
+            ) from None
         if faults := settings._conflicts():
             raise SettingsError(faults)
         return settings
 
     def _conflicts(self) -> list[str]:
         faults = []
-        if self.max_body_size > self.max_buffer_size // self.workers:
-            faults.append(
-                f"{PREFIX}MAX_BUFFER_SIZE: must hold one {PREFIX}MAX_BODY_SIZE for each worker"
-            )
+        if self.max_body_size > self.max_buffer_size:
+            faults.append(f"{PREFIX}MAX_BUFFER_SIZE: must be at least {PREFIX}MAX_BODY_SIZE")
         if self.tls_key_file and not self.tls_cert_file:
             faults.append(f"{PREFIX}TLS_KEY_FILE: needs {PREFIX}TLS_CERT_FILE")
         try:
@@ -221,9 +221,9 @@ class Settings(BaseSettings):
         )
 
 
-def _fault(error: Mapping[str, Any]) -> str:
+def _faults(error: Mapping[str, Any]) -> list[str]:
     name = str(error["loc"][0])
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if name not in (*SECRETS, "backends"):  # A backend's fault quotes its own entry.
         message += f" (got {error['input']!r})"
-    return f"{PREFIX}{name.upper()}: {' '.join(message.split())}"
+    return [f"{PREFIX}{name.upper()}: {line}" for line in message.splitlines()]

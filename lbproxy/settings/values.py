@@ -77,14 +77,17 @@ def words(value: Any) -> tuple[str, ...]:
 
 
 def sources(value: Any) -> tuple[Source, ...]:
-    parsed = tuple(dict.fromkeys(map(parse_source, words(value))))
-    for source in parsed:
-        if isinstance(source, FileSource) and source.path.is_file():  # It may yet be written.
-            try:
+    parsed, faults = [], []
+    for text in words(value):
+        try:
+            parsed.append(source := parse_source(text))
+            if isinstance(source, FileSource) and source.path.is_file():  # It may yet be written.
                 read_backend_file(source)
-            except OSError as error:
-                raise ValueError(f"cannot read {source.path}: {error.strerror}") from None
-    return parsed
+        except (ValueError, OSError) as error:
+            faults.append(str(error))
+    if faults:
+        raise ValueError("\n".join(faults))
+    return tuple(dict.fromkeys(parsed))
 
 
 def routes(value: Any) -> tuple[str, ...]:

@@ -121,3 +121,14 @@ async def test_bad_settings_exit_2_with_a_line_for_each(lab, lbproxy):
 
 async def test_the_version_is_printed(lbproxy):
     assert re.fullmatch(r"lbproxy \d+\.\d+\.\d+\n", (await lbproxy("--version")).stdout)
+
+
+async def test_a_drain_waits_for_a_client_to_take_the_end_of_its_answer(lab):
+    body = b"data: %b\n\n" % (b"a" * (30 << 20))
+    proxy = await lab.proxy([await lab.backend(behave=replay(body, len(body)))])
+    response = await proxy.open(chat(stream=True))
+    drained = asyncio.create_task(proxy.relay.drain(0, 600))
+    await gives(503, lambda: proxy.get("/ready"))
+    assert not drained.done()
+    assert await response.read() == body
+    await drained

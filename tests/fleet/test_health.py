@@ -2,9 +2,10 @@ import asyncio
 
 import pytest
 
+from lbproxy import background
 from lbproxy.fleet import health, prober
 from lbproxy.fleet.health import Health, State
-from tests.support.backend import answer, fail, hold
+from tests.support.backend import TOKEN, answer, fail, hold
 from tests.support.lab import chat, until
 
 
@@ -130,5 +131,55 @@ def test_the_backoff_doubles_up_to_a_limit_and_a_success_resets_it():
             machine.probe_answered(machine.retry_at)
     assert waits == [2, 4, 8, 16, 30, 30]
     machine.served()
+    machine.finished()
     machine.stalled(0)
     assert machine.retry_at == 2
+
+
+@pytest.mark.parametrize(
+    "ending", [b"", b'data: {"error":{"code":500}}\n\n'], ids=["drop", "error"]
+)
+async def test_answers_that_break_off_eject_a_backend_unless_it_is_one_prompts_doing(lab, ending):
+    def break_off(request):
+        request.open_stream(TOKEN)
+        request.end(ending) if ending else request.drop()
+
+    broken, sound = await lab.backend(behave=break_off), await lab.backend()
+    proxy = await lab.proxy([broken, sound], strategy="round-robin")
+    for texts, expected in (("aaaaaaaa", State.UP), ("bcdefg", State.EJECTED)):
+        for text in texts:
+            await asyncio.gather(proxy.post(chat(text, stream=True)), return_exceptions=True)
+        assert state(proxy, broken) is expected
+
+
+@pytest.mark.parametrize(
+    ("path", "proves"), [("/v1/audio/transcriptions", True), ("/tokenize", False)]
+)
+async def test_only_a_success_that_needs_the_engine_clears_failures(lab, path, proves):
+    flaky, sound = await lab.backends(2)
+    proxy = await lab.proxy([flaky, sound], strategy="least-load")
+    for behave in (fail(500), answer) * 3:
+        flaky.behave, reached = behave, len(flaky.requests)
+        for _ in range(2):
+            if len(flaky.requests) == reached:
+                await proxy.where({"model": "m"}, path)
+    assert (state(proxy, flaky) is State.UP) == proves
+
+
+async def test_the_only_backend_is_used_even_if_it_drops_probes(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend])
+    backend.pages["/health"] = lambda probe: probe.drop()
+    await until(lambda: state(proxy, backend) is State.SILENT)
+    assert await proxy.where() == backend.url
+
+
+async def test_a_background_loop_that_raises_is_logged_and_started_again(monkeypatch, caplog):
+    monkeypatch.setattr(background, "RESTART_SECONDS", 0)
+    divisors = [1, 0]
+
+    async def loop():
+        return 1 / divisors.pop()
+
+    assert await background.keep_running(loop) == 1
+    assert "ZeroDivisionError" in caplog.text

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.support.backend import hold
+from tests.support.backend import answer, hold
 from tests.support.lab import chat
 
 RESPONSES = "/v1/responses"
@@ -47,6 +47,19 @@ async def test_an_unknown_id_is_searched_for_once(lab, backends):
     proxy = await lab.proxy(backends)
     assert {(await proxy.get(f"{RESPONSES}/resp_nope")).status for _ in range(5)} == {404}
     assert [len(backend.requests) for backend in backends] == [1] * 4
+
+
+async def test_a_miss_is_forgotten_when_a_backend_returns_and_means_nothing_to_chat(lab, backends):
+    await (await lab.proxy(backends[:1])).where({"model": "m"}, RESPONSES)
+    backends[0].stop()
+    proxy = await lab.proxy(backends)
+    assert (await proxy.get(f"{RESPONSES}/resp_0")).status == 404
+    backends[1].behave = backends[2].behave = backends[3].behave = answer
+    await proxy.where(chat(previous_response_id="resp_0"))
+    backends[1].behave = backends[2].behave = backends[3].behave = backends[0].behave
+    await backends[0].start()
+    await proxy.reaches("backend_up", 4)
+    assert (await proxy.get(f"{RESPONSES}/resp_0")).status == 200
 
 
 async def test_a_search_with_a_wrong_key_is_not_remembered_as_a_miss(lab, backends):

@@ -1,9 +1,11 @@
 import json
 
+import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from lbproxy import Prompt
 from lbproxy.routing.decode import decode_object
 from lbproxy.routing.describe import MEDIA_TOKENS, describe
 
@@ -78,7 +80,9 @@ NAMES = st.sampled_from(
         *("type", "output", "tool_calls", "name", "priority", "max_tokens", "cache_salt"),
     ]
 )
-LEAVES = st.none() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
+LEAVES = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
+)
 JSON = st.recursive(
     LEAVES | st.sampled_from(["user", "system", "image"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),
@@ -86,8 +90,12 @@ JSON = st.recursive(
 
 
 @given(st.dictionaries(NAMES, JSON))
-def test_any_json_object_can_be_described(fields):
+@example({"max_tokens": True, "model": "\ud83c"})
+def test_any_json_object_gives_a_prompt_that_a_worker_can_send(fields):
     prompt = describe(decode_object(json.dumps(fields).encode()), 256)
+    assert type(prompt.priority) is int
+    prompt.priority %= 2**31  # The frontend clips it.
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(prompt), type=Prompt) == prompt
     assert len(prompt.blocks) == len(prompt.block_ends)
     assert prompt.block_ends == sorted(set(prompt.block_ends))
     assert prompt.tokens >= max([1, *prompt.block_ends])

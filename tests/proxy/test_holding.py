@@ -72,7 +72,7 @@ async def test_the_granted_priority_orders_the_queue_and_goes_to_vllm(lab, full,
     running.reply()
     await asyncio.gather(*calls)
     granted = [request.header("x-vllm-priority") for request in running.backend.requests]
-    assert granted == [[], ["-5"], ["0"], ["3"]]
+    assert granted == [["0"], ["-5"], ["0"], ["3"]]
 
 
 async def test_a_flooding_tenant_loses_its_place_to_another(full):

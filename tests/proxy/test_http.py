@@ -9,6 +9,8 @@ from tests.support.backend import DONE, TOKEN, hold
 from tests.support.lab import chat
 from tests.support.wire import BODY, STREAM_BODY, post, read_answer
 
+CHUNKED = b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+
 
 async def test_an_http_1_0_client_gets_a_plain_stream_and_a_close(lab):
     proxy = await lab.proxy([await lab.backend()])
@@ -76,18 +78,18 @@ async def test_an_offer_to_upgrade_is_ignored(lab):
         (post(extra=b"X-Tenant-Id: a\x00b\r\n"), 400),
         (post(extra=b"X-Folded: a\r\n b\r\n"), 400),
         (
-            b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\nzz\r\n",
+            CHUNKED + b"1\r\na\r\nzz\r\n",
             400,
         ),
         (post(extra=b"X-Big: %b\r\n" % (b"a" * 70_000)), 431),
+        (CHUNKED + b"1\r\na\r\n0\r\nX-Endless: " + b"a" * 1_000_000, 431),
         (b"GET /health HTTP/1.1\r\nX-Endless: " + b"a" * 1_000_000, 431),
         (
-            b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
-            + b"1\r\na\r\n" * 140_000,
+            CHUNKED + b"1\r\na\r\n" * 140_000,
             400,
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 async def test_a_malformed_request_gets_a_json_error_and_a_close(lab, data, status):
     backend = await lab.backend()
@@ -122,10 +124,22 @@ async def test_two_thousand_connections_at_once_are_all_served(lab):
     assert set(await asyncio.gather(*(call() for _ in range(2000)))) == {200}
 
 
-async def test_a_client_that_leaves_after_a_large_upload_is_noticed(lab):
+@pytest.mark.parametrize("data", [post(b"a" * 3_000_000), post() * 2], ids=["large", "pipelined"])
+async def test_a_client_that_leaves_is_noticed_whatever_it_has_sent(lab, data):
     proxy = await lab.proxy([await lab.backend(behave=hold)])
-    _reader, writer = await proxy.raw(post(json.dumps(chat("a" * 3_000_000)).encode()))
+    _reader, writer = await proxy.raw(data)
     request = await lab.arrival()
     writer.close()
     await request.closed.wait()
     await proxy.reaches("backend_inflight", 0)
+
+
+async def test_a_cut_that_http_1_0_cannot_show_is_a_reset(lab):
+    proxy = await lab.proxy([await lab.backend(behave=hold)])
+    reader, _writer = await proxy.raw(post(version=b"1.0"))
+    request = await lab.arrival()
+    request.send(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n4\r\npart\r\n")
+    await reader.readuntil(b"part")
+    request.drop()
+    with pytest.raises(ConnectionResetError):
+        await reader.read()

@@ -6,10 +6,12 @@ import pytest
 
 from lbproxy.routing.describe import describe
 from tests.support.backend import DONE, TOKEN, answer, fail, hold, recorded, replay
-from tests.support.lab import chat
+from tests.support.lab import chat, until
 
 STREAM = chat(stream=True)
 DIED = b'data: {"error": {"message": "EngineCore died", "code": 500}}\n\n'
+ROLE = recorded("chat_stream_usage.http").partition(b"\n\n")[0] + b"\n\n"
+ABORT = b'data: {"choices":[{"delta":{"content":""},"finish_reason":"abort"}]}\n\n'
 CREATED = b'event: response.created\ndata: {"response":{"id":"resp_%d"}}\n\n'
 
 
@@ -29,6 +31,8 @@ FAILURES = {
     "empty stream": lambda request: (request.open_stream(), request.end()),
     "error event": lambda request: (request.open_stream(DIED), request.end(DONE)),
     "error event, left open": lambda request: request.open_stream(DIED),
+    "abort before a token": lambda request: (request.open_stream(ROLE, ABORT), request.end(DONE)),
+    "aborted call": lambda request: request.reply(body=ABORT[6:]),
     "preamble": lambda request: (request.open_stream(CREATED % 1), request.drop()),
     **{str(status): fail(status) for status in (429, 500, 502, 503, 504)},
 }
@@ -51,14 +55,14 @@ async def test_a_failure_before_output_moves_the_request_unseen(lab, failure):
 
 
 async def test_refused_connections_move_down_the_ring_without_limit(lab):
-    backends = await lab.backends(6)
+    backends = await lab.backends(20)
     proxy = await lab.proxy(backends, strategy="prefix-hash", health_interval=600)
     roster = proxy.core.fleet.scheduler.roster
     order = [b.name for b in roster.ring.walk(describe(chat(), 256).prefix_key, list(roster))]
     for backend in backends:
-        if backend.url in order[:4]:
+        if backend.url in order[:18]:
             backend.stop()
-    assert await proxy.where() == order[4]
+    assert await proxy.where() == order[18]
     assert await proxy.metric("backend_up") == 2
 
 
@@ -150,3 +154,24 @@ async def test_our_keep_alive_fills_silences_and_a_late_refusal_becomes_an_error
             received += data
     error = json.loads(received.partition(b"data: ")[2])["error"]
     assert (error["message"], error["code"]) == ("too long", 400)
+
+
+async def test_an_empty_first_chunk_is_not_held_for_long_and_a_later_abort_is_passed_on(lab):
+    proxy = await lab.proxy(await lab.backends(2, behave=lambda r: r.open_stream(ROLE)))
+    response = await proxy.open(STREAM)
+    (await lab.arrival()).end(TOKEN, ABORT, DONE)
+    assert await response.read() == ROLE + TOKEN + ABORT + DONE
+    assert await proxy.metric("errors_total", error="backend_error") == 1
+
+
+async def test_a_burst_on_a_failing_backend_loses_no_request(lab):
+    backends = await lab.backends(2, behave=hold)
+    proxy = await lab.proxy(backends, strategy="round-robin")
+    calls = [proxy.begin() for _ in range(200)]
+    await until(lambda: len(backends[0].requests) == 100)
+    for request in backends[0].requests:
+        fail(500)(request)
+    await until(lambda: len(backends[1].requests) == 200)  # Before any retry has succeeded.
+    for request in backends[1].requests:
+        answer(request)
+    assert {response.status for response in await asyncio.gather(*calls)} == {200}

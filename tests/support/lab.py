@@ -43,8 +43,9 @@ def clean_environment(**variables):
 class Proxy:
     """A client of one proxy. `core` is set if it runs in this process, `process` if not."""
 
-    def __init__(self, url, http, core=None, process=None, log=None):
+    def __init__(self, url, http, core=None, relay=None, process=None, log=None):
         self.url, self.http, self.core, self.process, self._log = url, http, core, process, log
+        self.relay = relay
         self.port = int(url.rpartition(":")[2])
 
     @property
@@ -133,7 +134,7 @@ class Lab:
         await relay.start()
         self._stack.push_async_callback(relay.close)
         self._stack.push_async_callback(relay.drain, 0, 0)
-        return Proxy(url, self.http, core=core)
+        return Proxy(url, self.http, core=core, relay=relay)
 
     async def process(self, backends, *, command=("serve",), env=None, program=LBPROXY, **settings):
         """Run a proxy as a user does, with its output in `log`."""
