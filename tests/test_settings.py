@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -155,3 +156,15 @@ def test_a_bad_tenants_file_is_refused_with_its_cause(tmp_path, text, fault):
     (tmp_path / "tenants").write_text(text)
     with pytest.raises(SettingsError, match=fault):
         Settings.from_values({"tenants_file": tmp_path / "tenants"})
+
+
+@pytest.mark.parametrize("number", ["{}", '"{}"'])
+def test_a_version_1_tenants_file_is_read(tmp_path, number):
+    lines = ("version = 1", "[tenants.a]", "weight = 2.5", "best_priority = -3", "[tenants.b]")
+    text = re.sub(r"(?<== )(\S+)", lambda match: number.format(match[1]), "\n".join(lines))
+    (tmp_path / "tenants").write_text(text)
+    tenants = Settings.from_values({"tenants_file": tmp_path / "tenants"}).tenants_file
+    assert {n: (t.weight, t.best_priority) for n, t in tenants.items()} == {
+        "a": (2.5, -3),
+        "b": (1, 0),
+    }

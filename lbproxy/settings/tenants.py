@@ -30,7 +30,7 @@ def read_tenants(value: Any) -> dict[str, Tenant]:
         # Text pasted from a web page or a word processor brings these spaces and quotes.
         text = read_text(Path(value)).translate(str.maketrans("\xa0\u201c\u201d", ' ""'))
         document = tomllib.loads(text)
-        if document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        if str(document.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise ValueError(f"this lbproxy reads only version = {FORMAT_VERSION}")
         return _TenantsFile.model_validate(document).tenants
     except OSError as error:
