@@ -37,9 +37,6 @@ def _setting(default: Any, meaning: str, shown: str | None = None, **limits: Any
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix=PREFIX,
-        env_ignore_empty=True,
-        enable_decoding=False,
         validate_default=False,
         allow_inf_nan=False,
         frozen=True,
