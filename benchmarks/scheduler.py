@@ -118,15 +118,15 @@ async def queue() -> None:
 
 
 async def memory() -> None:
-    print("MiB held under endless unique prompts, after 100,000 requests and each 100,000 more")
+    print("MiB held under endless unique prompts, after each 200,000 requests")
     for backends, tokens in ((8, 2000), (1000, 100)):
         scheduler, sizes = make_scheduler(backends, strategy="prefix-hash"), []
         tracemalloc.start()
-        for number in range(1, 400_001):
+        for number in range(1, 800_001):
             lease = scheduler.place(extend(EMPTY, number, tokens))
             assert lease is not None
             lease.release()
-            if number % 100_000 == 0:
+            if number % 200_000 == 0:
                 sizes.append(f"{tracemalloc.get_traced_memory()[0] / 2**20:.1f}")
         tracemalloc.stop()
         print(f"{backends:,} backends, {tokens:,} tokens a prompt: {', '.join(sizes)}")

@@ -18,7 +18,7 @@ from lbproxy.routing.backend import Backend
 from lbproxy.routing.prompt import Prompt
 
 MAX_BYTES = 128 << 20
-_RUN_BYTES, _BLOCK_BYTES, _HOLDER_BYTES = 550, 9, 70  # About what CPython takes for each.
+_RUN_BYTES, _BLOCK_BYTES, _HOLDER_BYTES = 680, 9, 70  # About what CPython takes for each.
 HEAT_MEMORY = 32  # Heat falls to 1/e in this many requests per backend.
 DEMAND_MEMORY = 4  # Requests per backend for which a cache hit shows demand.
 # Token counts are estimates, and forgetting what a backend still holds is the costlier mistake.
