@@ -1,13 +1,15 @@
 """Held requests, in order. No step copies, sorts or scans them.
 
-Each model has a `Line`. In it, each priority and tenant has a `_Lane`, and lanes are kept in the
-order of service: by priority, then by start-time fair queueing on tokens. All lanes are also kept
-in the order of eviction, for when the queue is full.
+Requests that can go to the same backends share a `Line`: one for each model, and others for those
+tied to a backend or barred from some, which would else hold up the rest. In a line, each priority
+and tenant has a `_Lane`, and lanes are kept in the order of service: by priority, then by
+start-time fair queueing on tokens. All lanes are also kept in the order of eviction.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from itertools import count, islice
+from typing import NamedTuple, Self
 
 from sortedcontainers import SortedList
 
@@ -23,22 +25,30 @@ _MAX_OUTPUT_CHARGE = 4096  # Many clients send the model's whole context as thei
 _MAX_DEBTS = 10_000
 
 
+class Reach(NamedTuple):
+    """The backends that a request can go to."""
+
+    model: str | None
+    tried: frozenset[Backend]
+    only: tuple[Backend, ...] | None
+
+    @classmethod
+    def of(
+        cls, prompt: Prompt, tried: Collection[Backend], only: Collection[Backend] | None
+    ) -> Self:
+        return cls(prompt.model, frozenset(tried), None if only is None else tuple(only))
+
+
 class Waiter:
-    __slots__ = (
-        *("deadline", "deliver", "entry", "lane", "only", "patience", "patient", "prompt"),
-        *("since", "tried"),
-    )
+    __slots__ = ("deadline", "deliver", "entry", "lane", "patience", "patient", "prompt", "since")
 
     def __init__(
         self,
         prompt: Prompt,
-        tried: Collection[Backend],
-        only: Collection[Backend] | None,
         deliver: Callable[[Lease | Refusal], None],
         since: float,
     ) -> None:
-        self.prompt, self.tried, self.only = prompt, tried, only
-        self.deliver, self.since = deliver, since
+        self.prompt, self.deliver, self.since = prompt, deliver, since
         self.patient = True  # Still willing to pass up a backend that lacks its prefix.
         self.deadline: Timer | None = None
         self.patience: Timer | None = None
@@ -58,10 +68,8 @@ class _Lane:
 
 
 class Line:
-    """The requests that wait for one model."""
-
-    def __init__(self, model: str | None) -> None:
-        self.model = model
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
         self.lanes: dict[tuple[int, str], _Lane] = {}
         self.turns: SortedList[tuple[int, float, int, _Lane]] = SortedList()
         self.virtual_time: dict[int, float] = {}
@@ -83,7 +91,7 @@ class Line:
 
 class Queue:
     def __init__(self, max_count: int, max_bytes: int, weights: Mapping[str, float]) -> None:
-        self.lines: dict[str | None, Line] = {}
+        self.lines: dict[Reach, Line] = {}
         self.count = self.bytes = 0
         self._max_count, self._max_bytes, self._weights = max_count, max_bytes, weights
         self._evictions: SortedList[tuple[int, float, int, _Lane]] = SortedList()
@@ -91,26 +99,28 @@ class Queue:
 
     def depths(self) -> list[tuple[str | None, str, int]]:
         """The model, tenant and length of each lane."""
-        return [(lane.line.model, lane.name, len(lane.waiters)) for *_, lane in self._evictions]
+        return [
+            (lane.line.reach.model, lane.name, len(lane.waiters)) for *_, lane in self._evictions
+        ]
 
     def has_room(self, prompt: Prompt) -> bool:
         return self.count < self._max_count and self.bytes + prompt.body_bytes <= self._max_bytes
 
-    def victim(self, prompt: Prompt, place: Place) -> Waiter | None:
+    def victim(self, prompt: Prompt, reach: Reach, place: Place) -> Waiter | None:
         """Who gives way to this newcomer: the last of the worst priority's largest lane."""
         if not self._evictions or prompt.body_bytes > self._max_bytes:
             return None
-        line = self.lines.get(prompt.model)
+        line = self.lines.get(reach)
         own = line.lanes.get((place.priority, place.lane)) if line else None
         waiters, size = (len(own.waiters), own.bytes) if own else (0, 0)
         share = self._share(waiters + 1, size + prompt.body_bytes, self._weight(place.lane))
         priority, largest, _, lane = self._evictions[-1]
         return lane.waiters[-1][2] if (place.priority, share) < (priority, largest) else None
 
-    def add(self, waiter: Waiter, place: Place) -> Line:
-        model, key = waiter.prompt.model, (place.priority, place.lane)
-        if (line := self.lines.get(model)) is None:
-            line = self.lines[model] = Line(model)
+    def add(self, waiter: Waiter, reach: Reach, place: Place) -> Line:
+        key = (place.priority, place.lane)
+        if (line := self.lines.get(reach)) is None:
+            line = self.lines[reach] = Line(reach)
         if (lane := line.lanes.get(key)) is None:
             lane = line.lanes[key] = _Lane(line, place, self._weight(place.lane))
             now = line.virtual_time.setdefault(place.priority, 0.0)
@@ -143,7 +153,7 @@ class Queue:
         line, key = lane.line, (lane.priority, lane.name)
         del line.lanes[key], lane.turn  # The turn refers back to the lane.
         if not line.lanes:
-            del self.lines[line.model]
+            del self.lines[line.reach]
             return
         line.debts[key] = debt
         if len(line.debts) > _MAX_DEBTS:

@@ -14,7 +14,7 @@ from lbproxy.routing.order import FirstCome, QueueOrder
 from lbproxy.routing.placer import Placer
 from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
-from lbproxy.routing.queue import Line, Queue, Waiter
+from lbproxy.routing.queue import Line, Queue, Reach, Waiter
 from lbproxy.routing.refusal import Refusal
 
 LOOKAHEAD = 16
@@ -90,7 +90,7 @@ class Scheduler:
         can_wait = self.queue.has_room(prompt)
         # Others were first, if only for another model of the same backends. But a queue that
         # other models have filled must not keep this request from a free backend.
-        if self._live and (can_wait or prompt.model in self.queue.lines):
+        if self._live and (can_wait or Reach.of(prompt, tried, only) in self.queue.lines):
             return None
         if (candidates := placer.candidates(prompt, group)) is None:
             return None
@@ -110,14 +110,15 @@ class Scheduler:
         now, match = self._clock.time(), self.index.match(prompt)
         has_backend = bool(self._placer.eligible(prompt.model, tried, only).members)
         # Whatever comes up after an outage is worth another try.
-        waiter = Waiter(prompt, tried if has_backend else (), only, deliver, now)
+        reach = Reach.of(prompt, tried if has_backend else (), only)
+        waiter = Waiter(prompt, deliver, now)
         place = self._order.place(prompt, max(1, prompt.tokens - match.tokens), now)
         while not self.queue.has_room(prompt):
-            if (victim := self.queue.victim(prompt, place)) is None:
+            if (victim := self.queue.victim(prompt, reach, place)) is None:
                 deliver(refusal.queue_full())
                 return waiter
             self._refuse(victim, refusal.queue_full())
-        line = self.queue.add(waiter, place)
+        line = self.queue.add(waiter, reach, place)
         limit = self.policy.queue_timeout if has_backend else self.policy.no_backend_wait
         waiter.deadline = self._clock.call_later(limit, partial(self._expire, waiter, limit))
         if has_backend:
@@ -165,28 +166,26 @@ class Scheduler:
             self._placer.batch.clear()
 
     def _serve_one(self) -> bool:
-        """Answer one held request, if any can be. Models take turns by their first requests."""
+        """Answer one held request, if any can be. Lines take turns by their first requests."""
         spoken_for: set[Backend] = set()
         lines = sorted(self._live, key=Line.urgency) if len(self._live) > 1 else list(self._live)
         return any(self._serve_line(line, spoken_for) for line in lines)
 
     def _serve_line(self, line: Line, spoken_for: set[Backend]) -> bool:
-        placer = self._placer
+        placer, reach = self._placer, line.reach
+        group = placer.eligible(*reach)
+        if not group.members:
+            if self._may_wait_for_backend(reach.model, reach.only):
+                del self._live[line]
+                return False
+            self._refuse(line.head(), refusal.no_backend())
+            return True
         for waiter in line.front(LOOKAHEAD):
             prompt = waiter.prompt
-            group = placer.eligible(prompt.model, waiter.tried, waiter.only)
-            if not group.members:
-                if self._may_wait_for_backend(prompt.model, waiter.only):
-                    del self._live[line]
-                    return False
-                self._refuse(waiter, refusal.no_backend())
-                return True
             candidates = placer.candidates(prompt, group)
             if candidates and spoken_for:
                 candidates.backends = {b: None for b in candidates.backends if b not in spoken_for}
             if candidates is None or not candidates.backends:
-                if waiter.tried or waiter.only is not None:
-                    continue
                 # Nobody overtakes a prompt that fits nowhere, or a large one would never go.
                 if self.policy.prefill_budget and len(self._live) > 1:
                     spoken_for.update(group.members)
@@ -197,7 +196,7 @@ class Scheduler:
                     waiter.patience = self._clock.call_later(patience, partial(self._hurry, waiter))
                 continue
             self._dequeue(waiter, served=True)
-            lease = placer.grant(prompt, candidates, self._choose(prompt, candidates, waiter.only))
+            lease = placer.grant(prompt, candidates, self._choose(prompt, candidates, reach.only))
             lease.waited = lease.granted_at - waiter.since
             placer.batch.add(lease.backend)
             waiter.deliver(lease)
@@ -221,7 +220,8 @@ class Scheduler:
         self._serve_queue()
 
     def _expire(self, waiter: Waiter, waited: float) -> None:
-        if not self._may_wait_for_backend(waiter.prompt.model, waiter.only):
+        assert waiter.lane is not None
+        if not self._may_wait_for_backend(waiter.prompt.model, waiter.lane.line.reach.only):
             self._refuse(waiter, refusal.queue_timeout())
         elif waited >= (limit := self.policy.no_backend_wait):
             self._refuse(waiter, refusal.no_backend())

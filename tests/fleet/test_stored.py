@@ -72,13 +72,15 @@ async def test_a_search_with_a_wrong_key_is_not_remembered_as_a_miss(lab, backen
     assert found.headers["x-lbproxy-backend"] == holder
 
 
-async def test_a_follow_up_goes_past_the_bound_but_not_past_the_cap(lab, backends):
+async def test_a_follow_up_passes_the_bound_but_waits_at_the_cap_and_holds_up_nobody(lab, backends):
     proxy = await lab.proxy(backends, strategy="prefix-hash", max_backend_inflight=3)
     await proxy.where({"model": "m"}, RESPONSES)
     holder = (await lab.arrival()).backend
     holder.behave = hold
-    calls = [proxy.begin(chat(previous_response_id="resp_0"), RESPONSES) for _ in range(4)]
-    await proxy.reaches("queue_depth", 1)
+    calls = [
+        proxy.begin(chat(previous_response_id="resp_0", priority=-1), RESPONSES) for _ in range(23)
+    ]
+    await proxy.reaches("queue_depth", 20)
     assert await proxy.metric("backend_inflight", backend=holder.url) == 3
     assert await proxy.where({"model": "m"}, RESPONSES) != holder.url
     for call in calls:

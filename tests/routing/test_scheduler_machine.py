@@ -79,7 +79,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             request = self.harness.send(prompt, excluded)
             self.sent.append(request)
             if request.held:  # One that waits out an outage may go back where it has been.
-                self.tried[id(prompt)] = request.waiter.tried
+                self.tried[id(prompt)] = request.waiter.lane.line.reach.tried
 
     @precondition(lambda self: self.sent)
     @rule(pick=ANY)
