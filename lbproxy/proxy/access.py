@@ -79,4 +79,4 @@ class Access:
         claimed = int(header) if header and _PRIORITY.fullmatch(header) else in_body
         if (limits := self._best_priorities) is not None:
             claimed = max(claimed, limits.get(tenant, limits.get(DEFAULT_TENANT, 0)))
-        return max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT - 1, claimed))
+        return claimed and max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT - 1, claimed))

@@ -37,11 +37,11 @@ class Call:
         tells_vllm = access.limits_priority or claimed is not None or prompt.priority != 0
         prompt.priority = access.grant_priority(tenant, claimed, prompt.priority)
         if tells_vllm:
-            request.lines.append(b"x-vllm-priority: %d\r\n" % prompt.priority)
+            request.lines += b"x-vllm-priority: %d\r\n" % prompt.priority
         credentials = access.credentials(noted)
-        request.lines.append(b"%bx-request-id: %b\r\n" % (credentials, request_id.encode()))
+        request.lines += b"%bx-request-id: %b\r\n" % (credentials, request_id.encode())
         if self.body or request.method not in (b"GET", b"HEAD"):
-            request.lines.append(b"content-length: %d\r\n" % len(self.body))
+            request.lines += b"content-length: %d\r\n" % len(self.body)
 
         self.ask = ask = Ask(prompt, bool(prompt.blocks) or route.kind is Kind.UPLOAD)
         if route.kind is Kind.STORED:
@@ -55,7 +55,7 @@ class Call:
                 )
 
     def head(self, origin: Origin) -> bytes:
-        request, lines = self._request, b"".join(self._request.lines)
+        request, lines = self._request, self._request.lines
         if (rank := request.noted.get(b"x-data-parallel-rank")) and origin.endpoint.rank is None:
             lines += b"x-data-parallel-rank: %b\r\n" % rank
         return origin.head(request.method, request.target, lines)
@@ -63,8 +63,7 @@ class Call:
     def drop_body(self) -> None:
         """Once output has begun the request cannot move, so a long stream need not keep it."""
         self._bodies.held -= len(self.body)
-        self.body = b""
-        self._request.lines.clear()
+        self.body = self._request.lines = b""
 
     def _fields(self) -> dict[str, Any] | None:
         if not self.body:

@@ -12,7 +12,7 @@ from typing import cast
 
 import httptools
 
-from lbproxy.proxy.headers import NOTED, drop_nominated, origin_form
+from lbproxy.proxy.headers import PLAIN_NAMES, origin_form, sort_header, to_lines
 from lbproxy.proxy.request import Request
 from lbproxy.routing.refusal import Refusal
 
@@ -21,6 +21,7 @@ MAX_BODY_PARTS = 1 << 17  # Each costs a call, so one-byte chunks could hold the
 MAX_UNCLAIMED_BYTES = 1 << 20
 MAX_PIPELINED = 8
 LINGER_SECONDS = 5.0
+_SLASH = ord("/")
 _HEAD_TOO_LARGE = (431, "head_too_large", "The request's headers are too large.")
 
 
@@ -36,7 +37,7 @@ class Service:
 class ClientConnection(asyncio.Protocol):
     __slots__ = (
         *(
-            "_backed_up",
+            "backed_up",
             "_change",
             "_in_head",
             "_loop",
@@ -58,7 +59,7 @@ class ClientConnection(asyncio.Protocol):
         self._overhead = 0  # Bytes read since the request began, or since the last of its body.
         self._requests: list[Request] = []  # The first is being handled; others are pipelined.
         self._change: asyncio.Future[None] | None = None
-        self._backed_up = self._wants_body = False
+        self.backed_up = self._wants_body = False
 
     async def more_body(self, deadline: float) -> None:
         self.deadline, self._wants_body = deadline, True
@@ -69,7 +70,7 @@ class ClientConnection(asyncio.Protocol):
             self.deadline, self._wants_body = inf, False
 
     async def drain(self) -> None:
-        while self._backed_up:
+        while self.backed_up:
             await self._changed()
 
     def time_out(self) -> None:
@@ -98,7 +99,7 @@ class ClientConnection(asyncio.Protocol):
                     await asyncio.sleep(0)  # A flood of pipelined requests must not hold the loop.
                     if len(requests) == 1 and not transport.is_closing():
                         transport.resume_reading()
-                if self._backed_up:
+                if self.backed_up:
                     await self.drain()
         finally:
             self._finish()
@@ -163,10 +164,10 @@ class ClientConnection(asyncio.Protocol):
         self.task.cancel()
 
     def pause_writing(self) -> None:
-        self._backed_up = True
+        self.backed_up = True
 
     def resume_writing(self) -> None:
-        self._backed_up = False
+        self.backed_up = False
         self._wake()
 
     def data_received(self, data: bytes) -> None:
@@ -194,26 +195,25 @@ class ClientConnection(asyncio.Protocol):
         self._parsing.target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._in_head:  # A trailer.
-            return
-        if (passes := NOTED.get(lower := name.lower())) is not None:
-            self._parsing.noted.setdefault(lower, value.rstrip())
-            if not passes:
-                return
-        self._parsing.lines.append(b"%b: %b\r\n" % (name, value))
+        if name in PLAIN_NAMES and self._in_head:
+            self._parsing.headers.append((name, value))
+        elif self._in_head:  # Otherwise it is a trailer.
+            sort_header(name, value, self._parsing.headers, self._parsing.noted)
 
     def on_headers_complete(self) -> None:
         request, parser = self._parsing, self._parser
         if parser is None:
             return
-        if len(request.target) + sum(map(len, request.lines)) > MAX_HEAD_BYTES:
+        request.lines = to_lines(request.headers, request.noted.get(b"connection"))
+        request.headers.clear()
+        if len(request.target) + len(request.lines) > MAX_HEAD_BYTES:
             self._reject(*_HEAD_TOO_LARGE)
             return
         self._in_head = False
         request.method, request.keep_alive = parser.get_method(), parser.should_keep_alive()
         request.http11 = parser.get_http_version() == "1.1"
-        request.target = origin_form(request.target)
-        drop_nominated(request.lines, request.noted.get(b"connection"))
+        if request.target[0] != _SLASH:
+            request.target = origin_form(request.target)
         self._requests.append(request)
         if len(self._requests) > MAX_PIPELINED:
             self.transport.pause_reading()

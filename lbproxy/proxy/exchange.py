@@ -95,6 +95,8 @@ class Exchange:
         if held:
             self._write(b"".join(held))
         del held, self._headers, self._fields  # Thousands of open streams would each keep them.
+        if self._connection and self.is_events and self._reply.chunked:
+            self._connection.shortcut = self._pass_chunk
         while self._connection:
             if not self.paused:
                 await self._changed()
@@ -105,7 +107,7 @@ class Exchange:
                 self._connection.transport.resume_reading()
         return self._failure
 
-    def header_lines(self) -> list[bytes]:
+    def header_lines(self) -> bytes:
         return reply_lines(self._headers, self._fields.get(b"connection"))
 
     def tail(self) -> bytes:
@@ -175,7 +177,21 @@ class Exchange:
         if data[0] != _COLON or b"\ndata" in data:  # A keep-alive comment is no sign of life.
             self.pieces += 1
             self._before, self._last = self._last, data
-        if self._reply.write(data) and self._connection and not self.paused:
+        if self._reply.write(data):
+            self._pause()
+
+    def _pass_chunk(self, chunk: bytes, start: int) -> bool:
+        """`on_data` and `_write` for the usual event, whose framing can stay as it came."""
+        if chunk[start] == _COLON or self._partial or not chunk.endswith(b"\n\n\r\n"):
+            return False
+        self.pieces += 1
+        self._before, self._last = self._last, chunk
+        if self._reply.send(chunk):
+            self._pause()
+        return True
+
+    def _pause(self) -> None:
+        if self._connection and not self.paused:
             self._connection.transport.pause_reading()
             self.paused = True
             self._wake()

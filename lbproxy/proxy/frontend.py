@@ -47,7 +47,7 @@ class Frontend:
 
     async def handle(self, request: Request) -> None:
         record = Record(request_id(request.noted), "other")
-        reply = Reply(request, record, self._loop)
+        reply = Reply(request, record, self._loop.time())
         call: Call | None = None
         ticket: Ticket | None = None
         timers: list[asyncio.Task[None] | asyncio.TimerHandle] = []
@@ -120,7 +120,7 @@ class Frontend:
             reply.cors = self.cors.lines(request)
             if request.method == b"OPTIONS":
                 return None
-        route = self.routes.find(request.method, request.path)
+        route = self.routes.find(request)
         reply.record.route = route.label
         if self._closed and route.kind in _FORWARDED:
             raise Refusal(*_SHUTTING_DOWN)

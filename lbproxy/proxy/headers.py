@@ -16,27 +16,41 @@ _REWRITTEN = (
     b"x-data-parallel-rank".split()
 )
 _READ = b"content-type origin access-control-request-headers x-session-id x-tenant-id".split()
-NOTED = dict.fromkeys((*_HOP_BY_HOP, *_REWRITTEN), False) | dict.fromkeys(_READ, True)
+_NOTED = dict.fromkeys((*_HOP_BY_HOP, *_REWRITTEN), False) | dict.fromkeys(_READ, True)
 """The request headers that the proxy acts on, and whether each also goes upstream as it is."""
+PLAIN_NAMES: set[bytes] = set()
+"""Names, as clients spell them, that are known to need no `sort_header`."""
+_MAX_PLAIN_NAMES, _MAX_NAME_BYTES = 1000, 64
 
 _OURS_IN_REPLY = _HOP_BY_HOP | frozenset(
     b"content-length x-request-id x-lbproxy-backend x-lbproxy-reason x-accel-buffering".split()
 )
-_HARMLESS_OPTIONS = (None, b"keep-alive", b"close")
+_HARMLESS_OPTIONS = (b"keep-alive", b"close")
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 _SCHEME_AND_HOST = re.compile(rb"(?i)^https?://[^/?]*")
 
 
 def origin_form(target: bytes) -> bytes:
     """A client that takes us for a forward proxy sends a whole URL."""
-    return target if target.startswith(b"/") else _SCHEME_AND_HOST.sub(b"", target)
+    return _SCHEME_AND_HOST.sub(b"", target)
 
 
-def drop_nominated(lines: list[bytes], connection: bytes | None) -> None:
-    """Remove the headers that `Connection` declares to be for one hop alone."""
+def sort_header(name: bytes, value: bytes, passed: Headers, noted: dict[bytes, bytes]) -> None:
+    passes = _NOTED.get(lower := name.lower())
+    if passes is not None:
+        noted.setdefault(lower, value.rstrip())
+    elif len(PLAIN_NAMES) < _MAX_PLAIN_NAMES and len(name) <= _MAX_NAME_BYTES:
+        PLAIN_NAMES.add(name)
+    if passes is not False:
+        passed.append((name, value))
+
+
+def to_lines(headers: Headers, connection: bytes | None) -> bytes:
+    """Leaves out the headers that `Connection` declares to be for one hop alone."""
     if connection and connection not in _HARMLESS_OPTIONS:
         nominated = {name.strip() for name in connection.lower().split(b",")}
-        lines[:] = [line for line in lines if line.partition(b":")[0].lower() not in nominated]
+        headers = [header for header in headers if header[0].lower() not in nominated]
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
 
 
 def request_id(noted: dict[bytes, bytes]) -> str:
@@ -48,7 +62,5 @@ def session_hash(noted: dict[bytes, bytes]) -> int | None:
     return xxh3_64_intdigest(session) if (session := noted.get(b"x-session-id")) else None
 
 
-def reply_lines(headers: Headers, connection: bytes | None) -> list[bytes]:
-    lines = [b"%b: %b\r\n" % header for header in headers if header[0] not in _OURS_IN_REPLY]
-    drop_nominated(lines, connection)
-    return lines
+def reply_lines(headers: Headers, connection: bytes | None) -> bytes:
+    return to_lines([header for header in headers if header[0] not in _OURS_IN_REPLY], connection)

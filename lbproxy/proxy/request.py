@@ -11,6 +11,7 @@ class Client(Protocol):
 
     transport: asyncio.Transport
     task: asyncio.Task[None]
+    backed_up: bool
 
     async def more_body(self, deadline: float) -> None: ...
 
@@ -19,17 +20,26 @@ class Client(Protocol):
 
 class Request:
     __slots__ = (
-        *("body_parts", "body_size", "client", "complete", "error", "handling", "http11"),
+        *(
+            "body_parts",
+            "body_size",
+            "client",
+            "complete",
+            "error",
+            "handling",
+            "headers",
+            "http11",
+        ),
         *("keep_alive", "lines", "method", "noted", "target"),
     )
 
     def __init__(self, client: Client) -> None:
         self.client = client
-        self.method = self.target = b""
+        self.method = self.target = self.lines = b""
         self.noted: dict[bytes, bytes] = {}
         """The headers that the proxy acts on, by lower-case name."""
-        self.lines: list[bytes] = []
-        """The header lines that go upstream as they are."""
+        self.headers: list[tuple[bytes, bytes]] = []
+        """Those that go upstream as they are. Once all have come, they are moved to `lines`."""
         self.body_parts: list[bytes] = []
         self.body_size = 0
         self.http11 = True

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from lbproxy.proxy.request import Request
 from lbproxy.routing.refusal import Refusal
 
 
@@ -34,7 +35,7 @@ _PROMPT_PATHS = """
     /score /v1/score /rerank /v1/rerank /v2/rerank
 """
 _FIXED = {
-    path: Route(path, kind, methods)
+    path.encode(): Route(path, kind, methods)
     for paths, kind, methods in (
         (_PROMPT_PATHS, Kind.PROMPT, _POST),
         ("/v1/audio/transcriptions /v1/audio/translations", Kind.UPLOAD, _POST),
@@ -59,18 +60,19 @@ class Routes:
     def __init__(self, extra: Iterable[str]) -> None:
         self._extra = [Route(pattern, Kind.PROMPT, _ANY_METHOD) for pattern in extra]
 
-    def find(self, method: bytes, path: str) -> Route:
-        """`path` is still percent-encoded."""
-        route = _FIXED.get(path) or self._find_variable(path)
+    def find(self, request: Request) -> Route:
+        route = _FIXED.get(request.target) or self._find_by_path(request.path)
         if route is None:
             raise Refusal(404, "not_found", "There is no such route.")
-        if method not in route.methods:
+        if request.method not in route.methods:
             raise Refusal(
                 405, "method_not_allowed", f"Use {route.methods[0].decode()} on this route."
             )
         return route
 
-    def _find_variable(self, path: str) -> Route | None:
+    def _find_by_path(self, path: str) -> Route | None:
+        if route := _FIXED.get(path.encode()):
+            return route
         if path.startswith("/v1/models/"):
             return _MODEL
         # The backend, or a proxy before it, would decode and resolve these to another route.

@@ -7,6 +7,8 @@ spellings of one prompt agree. Changing any hash here empties every user's cache
 
 import json
 from array import array
+from codecs import utf_16_le_encode
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -15,8 +17,8 @@ from xxhash import xxh3_64_intdigest as xxh3
 from lbproxy.routing.prompt import Prompt
 
 BYTES_PER_TOKEN = 4
-BLOCK_BYTES = 1024
-BLOCK_TOKENS = BLOCK_BYTES // BYTES_PER_TOKEN
+BLOCK_CHARS = 1024
+BLOCK_TOKENS = BLOCK_CHARS // BYTES_PER_TOKEN
 MEDIA_TOKENS = 512
 MAX_BLOCKS = 4096
 MAX_PARTS = 8192
@@ -28,7 +30,8 @@ _PLAIN_FIELDS = ("prompt", "input", "token_ids", "query", "text_1", "texts")
 _CALL_FIELDS = ("tool_calls", "name", "arguments", "input", "output")
 _OUTPUT_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _SYSTEM, _USER = 1, 2
-_ROLE_SEEDS = {"system": _SYSTEM, "developer": _SYSTEM, "user": _USER, "assistant": 3, "tool": 4}
+_TURN_SEEDS = {"user": _USER, "assistant": 3, "tool": 4}
+_ROLE_SEEDS = {"system": _SYSTEM, "developer": _SYSTEM} | _TURN_SEEDS
 _MEDIA_TYPES = frozenset(
     (
         *("image", "image_url", "input_image", "image_embeds", "audio_url", "input_audio"),
@@ -50,7 +53,7 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
         priority=priority if type(priority) is int else 0,
     )
     for name in _OUTPUT_LIMIT_FIELDS:
-        if type(limit := fields.get(name)) is int and 0 < limit < 2**31:
+        if name in fields and type(limit := fields[name]) is int and 0 < limit < 2**31:
             prompt.max_tokens = limit
             break
     if isinstance(hint := fields.get("prompt_cache_key"), str) and hint:
@@ -85,6 +88,11 @@ def _canonical(value: Any) -> bytes:
         return json.dumps(value, sort_keys=True).encode()
 
 
+def _seed_of(message: Any) -> int:
+    role = message.get("role") if type(message) is dict else "user"
+    return _ROLE_SEEDS.get(role, 0) if type(role) is str else 0
+
+
 def _without_cache_marks(value: Any) -> Any:
     """Anthropic clients move `cache_control` along from turn to turn."""
     if isinstance(value, dict) and "cache_control" in value:
@@ -95,7 +103,17 @@ def _without_cache_marks(value: Any) -> Any:
 class _Chain:
     """The blocks of one prompt. No block spans two messages, so a chat's chain only grows."""
 
-    __slots__ = ("blocks", "digest", "ends", "key", "key_due", "parts", "prefix_chars", "tokens")
+    __slots__ = (
+        "blocks",
+        "digest",
+        "ends",
+        "key",
+        "key_due",
+        "parts",
+        "prefix_chars",
+        "tokens",
+        "width",
+    )
 
     def __init__(self, seed: int, prefix_chars: int) -> None:
         self.digest = seed
@@ -103,41 +121,64 @@ class _Chain:
         self.blocks: list[int] = []
         self.ends: list[int] = []
         self.tokens = self.parts = 0
+        self.width = 1  # Bytes of UTF-8 a character: wider scripts take more tokens too.
         self.key: int | None = None
         self.key_due = False  # True once the next text is the first user turn.
 
     def add_request(self, fields: dict[str, Any]) -> None:
         for name in _TEMPLATE_FIELDS:
-            if (option := fields.get(name)) is not None:
-                self.digest = xxh3(_canonical([name, option]), self.digest)
+            if name in fields and fields[name] is not None:
+                self.digest = xxh3(_canonical([name, fields[name]]), self.digest)
         if system := fields.get("system") or fields.get("instructions"):
             self._add_content(system, _SYSTEM)
         messages = fields.get("messages") or fields.get("input")
-        if not (isinstance(messages, list) and messages and isinstance(messages[0], dict | list)):
+        if not (isinstance(messages, list) and messages and isinstance(messages[0], (dict, list))):
             self._add_context(fields)
             self.key_due = True
             for name in _PLAIN_FIELDS:
                 self._add_content(fields.get(name), _USER)
-            return
+        else:
+            self._add_messages(iter(messages[:MAX_PARTS]), fields)
+
+    def _add_messages(self, messages: Iterator[Any], fields: dict[str, Any]) -> None:
         in_preamble = True
-        for message in messages[:MAX_PARTS]:
-            role = message.get("role") if type(message) is dict else "user"
-            seed = _ROLE_SEEDS.get(role, 0) if type(role) is str else 0
+        for message in messages:
+            seed = _seed_of(message)
             if in_preamble and seed != _SYSTEM:
                 in_preamble = False
                 self._add_context(fields)
-            if seed == _USER and self.key is None:
-                self.key_due = True
-            # Nearly every message is a role and a text, and can skip two calls.
-            is_plain = type(message) is dict and len(message) == 2
-            if is_plain and type(text := message.get("content")) is str and text:
-                self._add_text(text, seed)
+            self.key_due |= seed == _USER
+            if type(message) is dict and len(message) == 2 and type(message.get("content")) is str:
+                self._add_text(message["content"], seed)
             else:
                 self._add_content(message, seed)
+            if self.key is not None:
+                self._add_turns(messages)
+
+    def _add_turns(self, messages: Iterator[Any]) -> None:
+        """The same as `_add_content` for each, but a short, plain turn costs no call."""
+        blocks, ends, digest, tokens = self.blocks, self.ends, self.digest, self.tokens
+        for message in messages:
+            try:
+                text, seed = message["content"], _TURN_SEEDS[message["role"]]
+            except (KeyError, TypeError):
+                text, seed = None, 0
+            if type(text) is str and len(message) == 2 and 0 < len(text) <= BLOCK_CHARS:
+                data = utf_16_le_encode(text, "surrogatepass")[0]
+                if (size := len(data)) <= 2 * BLOCK_CHARS and len(blocks) < MAX_BLOCKS:
+                    blocks.append(digest := xxh3(data, digest ^ seed))
+                    ends.append(
+                        tokens := tokens + (size // 2 * self.width - 1) // BYTES_PER_TOKEN + 1
+                    )
+                    continue
+            self.digest, self.tokens = digest, tokens
+            self._add_content(message, _seed_of(message))
+            digest, tokens = self.digest, self.tokens
+        self.digest, self.tokens = digest, tokens
 
     def _add_context(self, fields: dict[str, Any]) -> None:
         for name in _CONTEXT_FIELDS:
-            if isinstance(items := fields.get(name), list) and items:
+            if name in fields and isinstance(items := fields[name], list) and items:
                 self._add_bytes(_canonical([*map(_without_cache_marks, items[:MAX_PARTS])]), 0)
 
     def _add_content(self, content: Any, seed: int) -> None:
@@ -156,11 +197,19 @@ class _Chain:
                 self._add_content(part, seed)
 
     def _add_text(self, text: str, seed: int) -> None:
-        if seed == _SYSTEM and text.startswith(_BILLING_HEADER):
+        if not text or (seed == _SYSTEM and text.startswith(_BILLING_HEADER)):
             return
+        if self.key is None or len(text) > BLOCK_CHARS:  # A short turn is taken to be like these.
+            opening = text[:32]
+            self.width = (
+                1
+                if opening.isascii()
+                else round(len(opening.encode(errors="replace")) / len(opening))
+            )
         if self.key_due:
             self._set_key(hash_text(text[: self.prefix_chars], self.digest))
-        self._add_bytes(text.encode("utf-8", "surrogatepass"), seed)
+        # One curly quote makes a text several times slower to encode as UTF-8 than as UTF-16.
+        self._add_bytes(utf_16_le_encode(text, "surrogatepass")[0], seed, 2, self.width)
 
     def _add_item(self, item: dict[str, Any], seed: int) -> None:
         kind = item.get("type")
@@ -195,22 +244,19 @@ class _Chain:
     def _set_key(self, key: int) -> None:
         self.key, self.key_due = key, False
 
-    def _add_bytes(self, data: bytes, seed: int) -> None:
-        start, blocks = self.tokens, self.blocks
-        self.tokens = start + (len(data) + BYTES_PER_TOKEN - 1) // BYTES_PER_TOKEN
-        if len(blocks) >= MAX_BLOCKS:
-            return
-        if len(data) <= BLOCK_BYTES:
-            self.digest = xxh3(data, self.digest ^ seed)
-            blocks.append(self.digest)
-            self.ends.append(self.tokens)
+    def _add_bytes(self, data: bytes, seed: int, char_bytes: int = 1, width: int = 1) -> None:
+        start, blocks, step = self.tokens, self.blocks, BLOCK_CHARS * char_bytes
+        self.tokens = end = start + (len(data) // char_bytes * width - 1) // BYTES_PER_TOKEN + 1
+        if (room := MAX_BLOCKS - len(blocks)) <= 0:
             return
         digest = self.digest ^ seed
-        size = min(len(data), (MAX_BLOCKS - len(blocks)) * BLOCK_BYTES)
-        for offset in range(0, size, BLOCK_BYTES):
-            digest = xxh3(data[offset : offset + BLOCK_BYTES], digest)
-            blocks.append(digest)
-        self.digest = digest
-        end = start + (size + BYTES_PER_TOKEN - 1) // BYTES_PER_TOKEN
-        self.ends.extend(range(start + BLOCK_TOKENS, end, BLOCK_TOKENS))
+        if len(data) <= step:
+            blocks.append(digest := xxh3(data, digest))
+        else:
+            for offset in range(0, min(len(data), room * step), step):
+                blocks.append(digest := xxh3(data[offset : offset + step], digest))
+            stride = BLOCK_TOKENS * width
+            end = min(end, start + room * stride)
+            self.ends.extend(range(start + stride, end, stride))
         self.ends.append(end)
+        self.digest = digest

@@ -12,6 +12,10 @@ import httptools
 
 MAX_HEAD_BYTES = 64 << 10
 
+_MAX_SHORTCUT_BYTES = 4096
+# A chunk's size line, by the length of the whole chunk.
+_SIZE_LINES = {len(b"%x" % n) + n + 4: b"%x\r\n" % n for n in range(1, _MAX_SHORTCUT_BYTES)}
+
 Headers = list[tuple[bytes, bytes]]
 
 
@@ -30,7 +34,7 @@ class Listener(Protocol):
 class Connection(asyncio.Protocol):
     __slots__ = (
         *("_answered", "_bodiless", "_framed", "_head_bytes", "_headers", "_listener", "_parser"),
-        *("_on_idle", "_reused", "idle_since", "transport"),
+        *("_between_chunks", "_on_idle", "shortcut", "_reused", "idle_since", "transport"),
     )
 
     def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
@@ -40,7 +44,12 @@ class Connection(asyncio.Protocol):
         self._listener: Listener | None = None
         self._headers: Headers | None = None  # None outside a head; trailers are dropped.
         self._head_bytes = 0
-        self._reused = self._answered = self._bodiless = self._framed = False
+        self.shortcut: Callable[[bytes, int], bool] | None = None
+        """Offered each read that is one whole chunk, still framed, and the index of its content.
+
+        Most reads of a stream are. If it takes the chunk, the parser and `on_data` never see it.
+        """
+        self._between_chunks = self._reused = self._answered = self._bodiless = self._framed = False
 
     @property
     def framed(self) -> bool:
@@ -54,16 +63,22 @@ class Connection(asyncio.Protocol):
 
     def abort(self) -> None:
         """Close at once; this is what stops vLLM's generation."""
-        self._listener = None
+        self._listener = self.shortcut = None
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if self._between_chunks and self.shortcut:
+            line = _SIZE_LINES.get(len(data))
+            if line and data.startswith(line) and self.shortcut(data, len(line)):
+                return
         assert self._parser is not None
+        self._between_chunks = False
         try:
             self._parser.feed_data(data)
+            self._between_chunks &= data.endswith(b"\r\n")  # Else a size line has begun.
         except httptools.HttpParserCallbackError:
             self._break()
             raise  # Our own fault: let the event loop log it.
@@ -117,18 +132,24 @@ class Connection(asyncio.Protocol):
             self.abort()  # The parser cannot be told that no body follows.
             listener.on_end()
 
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
+
     def on_body(self, data: bytes) -> None:
         if self._listener is not None:
             self._listener.on_data(data)
 
     def on_message_complete(self) -> None:
         assert self._parser is not None
-        listener = self._listener
+        listener, self._between_chunks = self._listener, False
         if listener is None or self._parser.get_status_code() < 200:
             return
         # A reply that came before the request was sent whole leaves the connection out of step.
         if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
-            self._listener, self._reused = None, True
+            self._listener, self.shortcut, self._reused = None, None, True
             self.transport.resume_reading()
             self._on_idle(self)
         else:

@@ -27,6 +27,9 @@ async def test_each_event_is_passed_on_as_it_arrives(lab):
     for event in (TOKEN, b"data: 1\r\n\r\n", b"data: %b\n\n" % (b"a" * (4 << 20)), b": c\n\n"):
         request.chunks(event[:-1], event[-1:])
         assert await response.content.readexactly(len(event)) == event
+    for event in (TOKEN, b": c\n\n", TOKEN):  # One read each, as a slow engine gives them.
+        request.chunks(event)
+        assert await response.content.readexactly(len(event)) == event
     request.end(b"data: unterminated")
     assert await response.content.read() == b"data: unterminated"
 

@@ -74,6 +74,17 @@ def test_a_conversations_chain_only_grows(texts):
     assert later.block_ends[: len(earlier.blocks)] == earlier.block_ends
 
 
+@given(st.lists(st.text(min_size=1, max_size=12).map(lambda text: text * 100), min_size=1))
+def test_plain_turns_hash_as_their_one_part_forms_do(texts):
+    plain, parts = ([user(form(text)) for text in texts] for form in (str, lambda t: [{"text": t}]))
+    assert of(messages=plain) == of(messages=parts)
+
+
+def test_tokens_are_estimated_by_script():
+    estimates = [of(messages=[user(char * 400), user(char * 4000)]).tokens for char in "aж漢"]
+    assert estimates == [1100, 2200, 3300]
+
+
 NAMES = st.sampled_from(
     [
         *("model", "messages", "prompt", "input", "system", "tools", "role", "content", "text"),

@@ -1,6 +1,6 @@
 """However a reply is framed and split, the listener hears the same, and the truth about its end."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -112,6 +112,28 @@ def test_noise_in_a_reply_ends_it_exactly_once(noise, reply, position, cuts):
     wire = Wire().ask().feed(data[:position] + noise + data[position:], cuts)
     wire.connection.connection_lost(None)
     assert len(wire.endings) == 1
+
+
+@given(st.lists(st.sampled_from([b"a\n\n", b"\r\n", b"1\r\na\r\n", b"0\r\n\r\n", b"1"])), st.data())
+def test_the_shortcut_is_offered_true_chunks_only_even_if_content_looks_like_one(pieces, data):
+    wire = Wire().ask().feed(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n")
+    taken = []
+
+    def shortcut(chunk, start):
+        taken.append(chunk[start:-2])
+        wire.body += chunk[start:-2]
+        return True
+
+    wire.connection.shortcut = shortcut
+    whole = data.draw(st.booleans())
+    for piece in pieces:
+        parts = [b"%x" % len(piece), b"\r\n", piece, b"\r\n"]
+        edges = list(accumulate(map(len, parts)))
+        cuts = [] if whole else data.draw(st.lists(st.sampled_from(edges) | st.integers(0, 12)))
+        wire.feed(b"".join(parts), cuts)
+    wire.feed(b"0\r\n\r\n")
+    assert (wire.body, wire.endings) == (b"".join([b"x", *pieces]), ["end"])
+    assert taken == pieces or not whole
 
 
 @given(replies(), replies(), cuts)
