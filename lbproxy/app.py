@@ -51,6 +51,9 @@ def prepare_process(settings: Settings) -> None:
         except (ValueError, OSError):
             continue
     sys.set_int_max_str_digits(640)  # Longer numbers in a body take quadratic time to read.
+    sys.setswitchinterval(
+        0.001
+    )  # The event loop waits this long for a thread, several times a turn.
     # Requests leave little cyclic garbage, and every collection pauses every stream.
     gc.collect()
     gc.freeze()

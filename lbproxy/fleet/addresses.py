@@ -5,6 +5,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
@@ -105,14 +106,18 @@ def parse_target(text: str, defaults: Options | None = None) -> Target:
 
 
 def read_backend_file(source: FileSource) -> list[Target]:
-    targets = []
+    targets: list[Target] = []
     for number, line in enumerate(read_text(source.path).split("\n"), 1):
         try:
-            for text in split_list(line.partition("#")[0]):
-                targets.append(parse_target(text, source.options))
+            targets += _parse_line(line, source.options)
         except ValueError as error:
             raise ValueError(f"{source.path}, line {number}: {error}") from None
     return targets
+
+
+@lru_cache(maxsize=8192)  # A change to a long list leaves most lines as they were.
+def _parse_line(line: str, defaults: Options) -> tuple[Target, ...]:
+    return tuple(parse_target(text, defaults) for text in split_list(line.partition("#")[0]))
 
 
 def _parse(text: str, defaults: Options) -> Source:

@@ -122,6 +122,7 @@ class Fleet:
 
     async def _reconcile(self, at_start: bool) -> None:
         wanted = self._wanted()
+        await asyncio.sleep(0)  # Each step is a pass over the fleet; streams go on in between.
         leaving = [member for endpoint, member in self.members.items() if endpoint not in wanted]
         for member in leaving:
             # Until its successors are up, a leaving backend is better than none.
@@ -133,12 +134,12 @@ class Fleet:
             self._reweigh(self.members[endpoint], wanted[endpoint])
             await asyncio.sleep(0)
         for endpoints in _batches([e for e in wanted if e not in self.members]):
+            await asyncio.sleep(0)
             joining = [self._admit(e, wanted[e], at_start) for e in endpoints]
             self.scheduler.add([member.backend for member in joining])
             for member in joining:
                 probes.append(asyncio.Event())
                 self._followers[member] = keep_running(partial(self._follow, member, probes[-1]))
-            await asyncio.sleep(0)
         await _within(SETTLE_SECONDS, probes)
         for members in _batches(leaving):
             for member in members:

@@ -6,6 +6,7 @@ from lbproxy.proxy.request import Request
 from lbproxy.routing.refusal import Refusal
 
 MIN_BYTES_PER_SECOND = 8 << 10  # Past the timeout, a body must have arrived at least this fast.
+_JOINED_ASIDE_BYTES = 4 << 20
 
 
 class Bodies:
@@ -17,11 +18,23 @@ class Bodies:
     async def read(self, request: Request) -> bytes:
         if not request.complete:
             await self._wait_for_all(request)
-        self._check(request.body_size, request.body_size)
-        self.held += request.body_size
-        body = b"".join(request.body_parts)
-        request.body_parts.clear()
+        parts, request.body_parts = request.body_parts, []
+        if request.body_size < _JOINED_ASIDE_BYTES:
+            body = b"".join(parts)
+        else:
+            body = await self._join_aside(parts, request.body_size)
+        self._check(len(body), len(body))
+        self.held += len(body)
         return body
+
+    async def _join_aside(self, parts: list[bytes], size: int) -> bytes:
+        """Touching that much new memory is slow, and a large join releases the GIL."""
+        self._check(size, size)
+        self.held += size
+        try:
+            return await asyncio.to_thread(b"".join, parts)
+        finally:
+            self.held -= size
 
     async def _wait_for_all(self, request: Request) -> None:
         declared = int(request.noted.get(b"content-length", b"0")[-20:])  # Zeros may pad it.
