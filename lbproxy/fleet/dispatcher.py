@@ -63,8 +63,8 @@ class Dispatcher:
 
 class LocalTicket:
     __slots__ = (
-        *("_ask", "_dispatcher", "_failures", "_lease", "_member", "_only", "_spent", "_waiter"),
-    )
+        "_ask", "_dispatcher", "_failures", "_lease", "_member", "_only", "_spent", "_waiter",
+    )  # fmt: skip
 
     def __init__(self, dispatcher: Dispatcher, ask: Ask) -> None:
         self._dispatcher, self._ask = dispatcher, ask

@@ -15,6 +15,7 @@ import httptools
 from lbproxy.proxy.headers import PLAIN_NAMES, origin_form, sort_header, to_lines
 from lbproxy.proxy.request import Request
 from lbproxy.routing.refusal import Refusal
+from lbproxy.upstream.outbox import Outbox
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_PARTS = 1 << 17  # Each costs a call, so one-byte chunks could hold the event loop.
@@ -32,25 +33,18 @@ class Service:
     handler: Callable[[Request], Awaitable[None]]
     idle_timeout: float
     connections: set["ClientConnection"] = field(default_factory=set)
+    outbox: Outbox = field(default_factory=Outbox)
 
 
 class ClientConnection(asyncio.Protocol):
     __slots__ = (
-        *(
-            "backed_up",
-            "_change",
-            "_in_head",
-            "_loop",
-            "_overhead",
-            "_parser",
-            "_parsing",
-            "_requests",
-        ),
-        *("_service", "_wants_body", "deadline", "task", "transport"),
-    )
+        "_change", "_in_head", "_loop", "_overhead", "_parser", "_parsing", "_requests", "_service",
+        "_wants_body", "backed_up", "deadline", "outbox", "task", "transport",
+    )  # fmt: skip
 
     def __init__(self, service: Service) -> None:
         self._service, self._loop = service, asyncio.get_running_loop()
+        self.outbox = service.outbox
         self.deadline = self._loop.time() + service.idle_timeout
         """For the head or the body that is awaited. The server calls `time_out` after it."""
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
@@ -96,7 +90,7 @@ class ClientConnection(asyncio.Protocol):
                     break
                 del requests[0], request
                 if requests:
-                    await asyncio.sleep(0)  # A flood of pipelined requests must not hold the loop.
+                    await asyncio.sleep(0)  # Lets the outbox send, and other clients have a turn.
                     if len(requests) == 1 and not transport.is_closing():
                         transport.resume_reading()
                 if self.backed_up:
@@ -180,9 +174,8 @@ class ClientConnection(asyncio.Protocol):
         except httptools.HttpParserError:  # Its message may quote a key.
             self._reject(400, "bad_request", "The request is not valid HTTP/1.1.")
         if not self._parsing.complete:  # httptools collects a header or a trailer without limit.
-            self._overhead += (
-                len(data) if self._overhead else 1
-            )  # Most of a first read may be body.
+            # The first read does not count, since most of it may be a body.
+            self._overhead += len(data) if self._overhead else 1
             if self._overhead > MAX_HEAD_BYTES:
                 self._reject(*_HEAD_TOO_LARGE)
 

@@ -21,7 +21,7 @@ _EVENT = re.compile(rb".*?(?:\n\n|\n\r\n|\r\r)", re.DOTALL)
 _DATA = re.compile(rb"(?:^|[\r\n])data: ?([^\r\n]*)")
 _PREAMBLE = re.compile(rb'(?:event: ?|"type": ?")response\.(?:created|in_progress|queued)[\r\n"]')
 _FINAL = re.compile(rb"data: ?\[DONE\]|message_stop|response\.(?:completed|incomplete|failed)")
-_USAGE = re.compile(rb'"(\w+)_tokens": ?(\d{1,12})')
+_USAGE = re.compile(rb'"(prompt|completion|input|output|cache\w+)_tokens": ?(\d{1,12})')
 _RESPONSE_ID = re.compile(rb'"id": ?"([!#-\[\]-~]{1,256})"')
 _MAX_ERROR_BYTES = 1 << 20
 

@@ -25,21 +25,11 @@ _COLON = ord(":")
 
 class Exchange:
     __slots__ = (
-        *("_before", "_change", "_connection", "_failure", "_fields", "_headers", "_held_bytes"),
-        *(
-            "_last",
-            "_loop",
-            "_partial",
-            "_reply",
-            "_role_timer",
-            "_stale",
-            "_unhurried",
-            "backend",
-            "ended",
-        ),
-        *("flowing", "held", "is_events", "paused", "pieces", "pieces_seen", "since", "status"),
-        *("streamed", "verdict"),
-    )
+        "_before", "_change", "_connection", "_failure", "_fields", "_headers", "_held_bytes",
+        "_last", "_loop", "_partial", "_reply", "_role_timer", "_stale", "_unhurried", "backend",
+        "ended", "flowing", "held", "is_events", "paused", "pieces", "pieces_seen", "since",
+        "status", "streamed", "verdict",
+    )  # fmt: skip
     _headers: Headers
     _fields: dict[bytes, bytes]
 

@@ -1,6 +1,7 @@
 """Takes a call to a backend and its answer to the client."""
 
 import asyncio
+from functools import lru_cache
 
 from lbproxy.fleet.seam import Outcome, Ticket
 from lbproxy.proxy import events
@@ -63,8 +64,7 @@ class Forwarder:
     def _note_placement(self, reply: Reply, backend: str, reason: str) -> None:
         reply.record.backend, reply.record.reason = backend, reason
         if not self._hide_placement:
-            lines = f"x-lbproxy-backend: {backend}\r\nx-lbproxy-reason: {reason}\r\n"
-            reply.placement = lines.encode()
+            reply.placement = _placement_lines(backend, reason)
 
     async def _pass_on_failure(
         self, exchange: Exchange, outcome: Outcome, reason: str, reply: Reply
@@ -96,6 +96,11 @@ class Forwarder:
         if failure is None:
             reply.end()
         return failure
+
+
+@lru_cache(maxsize=4096)
+def _placement_lines(backend: str, reason: str) -> bytes:
+    return f"x-lbproxy-backend: {backend}\r\nx-lbproxy-reason: {reason}\r\n".encode()
 
 
 def _no_answer(failure: Outcome) -> Refusal:

@@ -1,7 +1,7 @@
 """Which headers cross the proxy."""
 
-import random
 import re
+from random import getrandbits
 
 from xxhash import xxh3_64_intdigest
 
@@ -55,7 +55,11 @@ def to_lines(headers: Headers, connection: bytes | None) -> bytes:
 
 def request_id(noted: dict[bytes, bytes]) -> str:
     given = noted.get(b"x-request-id")
-    return given.decode() if given and _REQUEST_ID.fullmatch(given) else random.randbytes(16).hex()
+    return (
+        given.decode()
+        if given and _REQUEST_ID.fullmatch(given)
+        else getrandbits(128).to_bytes(16).hex()
+    )
 
 
 def session_hash(noted: dict[bytes, bytes]) -> int | None:

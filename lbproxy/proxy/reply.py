@@ -20,9 +20,9 @@ _EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\n"
 
 class Reply:
     __slots__ = (
-        *("chunked", "_events", "_request", "_client", "_transport", "_is_silent", "begun"),
-        *("cors", "placement", "record", "started"),
-    )
+        "_client", "_events", "_is_silent", "_request", "_transport", "begun", "chunked", "cors",
+        "placement", "record", "started",
+    )  # fmt: skip
 
     def __init__(self, request: Request, record: Record, now: float) -> None:
         self._request, self._transport, self.record = request, request.client.transport, record
@@ -35,8 +35,11 @@ class Reply:
     def whole(self, status: int, lines: bytes, body: bytes) -> None:
         if status not in (204, 304):
             lines += b"content-length: %d\r\n" % len(body)
-        head = self._head(status, lines)
-        self.send(head if self._request.method == b"HEAD" else head + body)
+        head, body = self._head(status, lines), b"" if self._request.method == b"HEAD" else body
+        if self._request.keep_alive:
+            self._client.outbox.post(self._transport, head, body)
+        else:
+            self.send(head + body)
 
     def own(self, status: int, headers: dict[str, str], body: bytes) -> None:
         """A whole answer that comes from no backend."""

@@ -4,6 +4,7 @@ import asyncio
 from typing import Protocol
 
 from lbproxy.routing.refusal import Refusal
+from lbproxy.upstream.outbox import Outbox
 
 
 class Client(Protocol):
@@ -11,6 +12,7 @@ class Client(Protocol):
 
     transport: asyncio.Transport
     task: asyncio.Task[None]
+    outbox: Outbox
     backed_up: bool
 
     async def more_body(self, deadline: float) -> None: ...
@@ -20,18 +22,9 @@ class Client(Protocol):
 
 class Request:
     __slots__ = (
-        *(
-            "body_parts",
-            "body_size",
-            "client",
-            "complete",
-            "error",
-            "handling",
-            "headers",
-            "http11",
-        ),
-        *("keep_alive", "lines", "method", "noted", "target"),
-    )
+        "body_parts", "body_size", "client", "complete", "error", "handling", "headers", "http11",
+        "keep_alive", "lines", "method", "noted", "target",
+    )  # fmt: skip
 
     def __init__(self, client: Client) -> None:
         self.client = client

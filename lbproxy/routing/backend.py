@@ -25,10 +25,10 @@ class Backend:
     """
 
     __slots__ = (
-        *("backlog", "cache_id", "cache_tokens", "cache_written", "context", "easing", "groups"),
-        *("in_demand_until", "inflight", "last_chosen", "load", "models", "name", "pending"),
-        *("prefill", "presumed", "standing", "weight"),
-    )
+        "backlog", "cache_id", "cache_tokens", "cache_written", "context", "easing", "groups",
+        "in_demand_until", "inflight", "last_chosen", "load", "models", "name", "pending",
+        "prefill", "presumed", "standing", "weight",
+    )  # fmt: skip
 
     def __init__(self, name: str, weight: float = 1.0) -> None:
         self.name = name

@@ -30,9 +30,9 @@ class Candidates:
     """
 
     __slots__ = (
-        *("_policy", "backends", "first", "group", "index", "load_per_weight", "match", "pace"),
-        *("ring", "scores", "steps"),
-    )
+        "_policy", "backends", "first", "group", "index", "load_per_weight", "match", "pace",
+        "ring", "scores", "steps",
+    )  # fmt: skip
 
     def __init__(
         self,

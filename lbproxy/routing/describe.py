@@ -104,16 +104,8 @@ class _Chain:
     """The blocks of one prompt. No block spans two messages, so a chat's chain only grows."""
 
     __slots__ = (
-        "blocks",
-        "digest",
-        "ends",
-        "key",
-        "key_due",
-        "parts",
-        "prefix_chars",
-        "tokens",
-        "width",
-    )
+        "blocks", "digest", "ends", "key", "key_due", "parts", "prefix_chars", "tokens", "width",
+    )  # fmt: skip
 
     def __init__(self, seed: int, prefix_chars: int) -> None:
         self.digest = seed

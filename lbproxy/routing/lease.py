@@ -11,9 +11,9 @@ class Lease:
     """Counts as load from the moment of the choice until it is released."""
 
     __slots__ = (
-        *("_end_prefill", "_release", "ahead", "backend", "cached_tokens", "charge", "estimate"),
-        *("first_choice", "granted_at", "reason", "released", "ring_steps", "tokens", "waited"),
-    )
+        "_end_prefill", "_release", "ahead", "backend", "cached_tokens", "charge", "estimate",
+        "first_choice", "granted_at", "reason", "released", "ring_steps", "tokens", "waited",
+    )  # fmt: skip
 
     def __init__(
         self,

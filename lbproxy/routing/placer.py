@@ -13,6 +13,8 @@ from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.roster import Roster
 
+_NEGLIGIBLE_SECONDS = 0.004  # A prefill shorter than any engine step is not worth a timer.
+
 
 class Placer:
     """Owns every count. `on_room` is called whenever a backend may have gained room."""
@@ -69,21 +71,15 @@ class Placer:
         lease = Lease(backend, choice.reason, self._end_prefill, self._release)
         lease.first_choice, lease.ring_steps = candidates.first, candidates.steps
         lease.tokens, lease.cached_tokens = prompt.tokens, candidates.match.cached_on(backend)
-        lease.charge = max(1, prompt.tokens - lease.cached_tokens)
+        uncached = prompt.tokens - lease.cached_tokens or 1
         lease.granted_at = self._clock.time()
-        if not backend.pending:
-            backend.prefill.batch_started = lease.granted_at
         self._grants += 1
         backend.last_chosen = self._grants
         backend.inflight += 1
         backend.context += lease.tokens
-        backend.pending += lease.charge
-        lease.ahead = backend.pending
+        self.index.record(prompt, candidates.match, backend, uncached)
+        self._begin_prefill(lease, uncached, prompt.stream)
         self.shift_load(backend, 1, lease.charge)
-        self.index.record(prompt, candidates.match, backend, lease.charge)
-        if not prompt.stream:
-            seconds = backend.prefill.seconds_for(lease.ahead)
-            lease.estimate = self._clock.call_later(seconds, lease.first_token)
         if backend.standing is Standing.TRIAL:
             backend.standing = Standing.RESERVE
             self.roster.invalidate()
@@ -94,6 +90,19 @@ class Placer:
         backend.backlog += tokens
         for group in backend.groups:
             group.load += requests
+
+    def _begin_prefill(self, lease: Lease, tokens: int, streamed: bool) -> None:
+        backend, prefill = lease.backend, lease.backend.prefill
+        if not streamed:  # It shows no first token.
+            seconds = prefill.seconds_for(backend.pending + tokens)
+            if seconds < _NEGLIGIBLE_SECONDS and not self._holds:
+                prefill.decoding += 1
+                return
+            lease.estimate = self._clock.call_later(seconds, lease.first_token)
+        if not backend.pending:
+            prefill.batch_started = lease.granted_at
+        backend.pending += tokens
+        lease.charge, lease.ahead = tokens, backend.pending
 
     def _end_prefill(self, lease: Lease) -> None:
         prefill = lease.backend.prefill

@@ -9,9 +9,9 @@ _MEMORY = 0.9
 
 class PrefillState:
     __slots__ = (
-        *("_seconds", "_tokens", "batch_started", "decoding", "expected", "lags", "rest"),
-        *("taken", "timed_at"),
-    )
+        "_seconds", "_tokens", "batch_started", "decoding", "expected", "lags", "rest", "taken",
+        "timed_at",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.decoding = 0  # Open requests that are past their prefill.

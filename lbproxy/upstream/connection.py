@@ -10,6 +10,8 @@ from typing import Protocol, cast
 
 import httptools
 
+from lbproxy.upstream.outbox import Outbox
+
 MAX_HEAD_BYTES = 64 << 10
 
 _MAX_SHORTCUT_BYTES = 4096
@@ -33,13 +35,14 @@ class Listener(Protocol):
 
 class Connection(asyncio.Protocol):
     __slots__ = (
-        *("_answered", "_bodiless", "_framed", "_head_bytes", "_headers", "_listener", "_parser"),
-        *("_between_chunks", "_on_idle", "shortcut", "_reused", "idle_since", "transport"),
-    )
+        "_answered", "_between_chunks", "_bodiless", "_framed", "_head_bytes", "_headers",
+        "_listener", "_on_idle", "_outbox", "_parser", "_reused", "idle_since", "shortcut",
+        "transport",
+    )  # fmt: skip
 
-    def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
+    def __init__(self, on_idle: Callable[["Connection"], None], outbox: Outbox) -> None:
         self.idle_since = 0.0
-        self._on_idle = on_idle
+        self._on_idle, self._outbox = on_idle, outbox
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._listener: Listener | None = None
         self._headers: Headers | None = None  # None outside a head; trailers are dropped.
@@ -59,7 +62,7 @@ class Connection(asyncio.Protocol):
     def send(self, head: bytes, body: bytes, listener: Listener) -> None:
         self._listener, self._answered, self._framed = listener, False, True
         self._bodiless = head.startswith(b"HEAD ")
-        self.transport.writelines((head, body))
+        self._outbox.post(self.transport, head, body)
 
     def abort(self) -> None:
         """Close at once; this is what stops vLLM's generation."""

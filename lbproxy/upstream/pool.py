@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lbproxy.upstream.connection import Connection, Headers
 from lbproxy.upstream.endpoint import Endpoint
+from lbproxy.upstream.outbox import Outbox
 
 IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5 s, unannounced.
 MAX_FETCH_BYTES = 32 << 20
@@ -58,7 +59,7 @@ class Origin:
         try:
             async with asyncio.timeout(pool.connect_timeout):
                 _, connection = await self._loop.create_connection(
-                    lambda: Connection(self._park),
+                    lambda: Connection(self._park, pool.outbox),
                     endpoint.host,
                     endpoint.port,
                     ssl=pool.tls_context() if endpoint.tls else None,
@@ -77,7 +78,7 @@ class Origin:
 
 class Pool:
     def __init__(self, connect_timeout: float, ca_file: Path | None = None) -> None:
-        self.connect_timeout = connect_timeout
+        self.connect_timeout, self.outbox = connect_timeout, Outbox()
         self._ca_file = ca_file
         self._tls: ssl.SSLContext | None = None
         self._origins: dict[Endpoint, Origin] = {}

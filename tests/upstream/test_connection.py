@@ -11,11 +11,11 @@ GET = b"GET / HTTP/1.1\r\n\r\n"
 
 
 class Wire:
-    """Both the transport under a connection and the listener above it."""
+    """Both the transport and the outbox under a connection and the listener above it."""
 
     def __init__(self):
         self.aborted, self.unsent, self.parked = False, 0, 0
-        self.connection = Connection(self._park)
+        self.connection = Connection(self._park, self)
         self.connection.connection_made(self)
 
     def ask(self, head=GET):
@@ -33,7 +33,7 @@ class Wire:
     def _park(self, connection):
         self.parked += 1
 
-    def writelines(self, parts):
+    def post(self, transport, head, body):
         pass
 
     def resume_reading(self):
