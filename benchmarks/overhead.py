@@ -116,10 +116,9 @@ async def streams(name: str, count: int, gap: float) -> Figures:
         cpu, earlier = process.cpu_seconds(), events()
         await asyncio.sleep(SECONDS)
         cpu, relayed = process.cpu_seconds() - cpu, events() - earlier
-        if not all(
-            standin.EVENT.startswith(c.answer.body.replace(standin.EVENT, b"")) for c in clients
-        ):
-            raise RuntimeError(f"{name} changed a stream")
+        for answer in (client.answer for client in clients):
+            if not standin.EVENT.startswith(rest := answer.body.replace(standin.EVENT, b"")):
+                raise RuntimeError(f"a stream with status {answer.status} held {rest[:80]!r}")
         figures = {"CPU µs": cpu * 1e6 / relayed, "MiB": process.memory_mib()}
         for client in clients:
             client.transport.abort()
@@ -151,13 +150,23 @@ def main() -> None:
     parser.add_argument(
         "--growth", action="store_true", help="lbproxy alone: ten times the job, and two workers"
     )
+    parser.add_argument("--only", default="", help="run the workloads whose names hold this")
     args = parser.parse_args()
     names = ["lbproxy", *(() if args.growth else filter(shutil.which, PEER_COMMANDS))]
     os.sched_setaffinity(0, _CORES[:1])
     for workload, measure in (GROWTH if args.growth else COMPARISON).items():
+        if args.only not in workload:
+            continue
         runs = defaultdict(list)
         for name in names * args.repeats:
-            runs[name].append(uvloop.run(measure(name)))
+            try:
+                figures = uvloop.run(measure(name))
+            except RuntimeError as error:
+                if name == "lbproxy":
+                    raise
+                print(f"{workload:22}{name:12} failed: {error}")
+            else:
+                runs[name].append(figures)
         for name, results in runs.items():
             cells = (f"{median(each[key] for each in results):8.1f} {key}" for key in results[0])
             print(f"{workload:22}{name:12}", *cells, flush=True)

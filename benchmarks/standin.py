@@ -83,7 +83,7 @@ class Connection(asyncio.Protocol):
         url, body, engine = self._url, b"".join(self._parts), self._engine
         self._url, self._parts = b"", []
         if url.endswith(b"/completions"):
-            self._generate(body[:200] + body[-200:])
+            self._generate(body[:2000] + body[-2000:])  # Its options are at one end or the other.
         elif url.startswith(b"/mode/"):
             engine.mode = url[6:].decode()
             self._reply(200, b"")
