@@ -22,7 +22,7 @@ TOKEN_GAP = 0.002
 STALL_TIMEOUT = 1.0
 HANGS = ("frozen", "stopped")
 FAULTS = ("killed", "500", "503", "dropping", "dying", *HANGS)
-MAX_MEMORY_GROWTH = 1.1
+MAX_GROWTH_MIB = 10  # The allocator keeps and returns some 5 MiB as large answers come and go.
 ALLOWED = ("whole", "cut visibly", "client left")
 
 
@@ -144,7 +144,7 @@ async def run(seed: int, requests: int, workers: int) -> bool:
         "every count is 0": not any(counts.values()),
         # Each backend may have a connection for its probes and another for its reads.
         "descriptors are flat": descriptors <= descriptors_before + 2 * len(chaos.ports),
-        "memory is flat": memory[3] <= memory[1] * MAX_MEMORY_GROWTH,
+        "memory is flat": memory[3] <= memory[1] + MAX_GROWTH_MIB,
     }
     for promise, kept in promises.items():
         print("kept:  " if kept else "BROKEN:", promise)
