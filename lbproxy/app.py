@@ -12,15 +12,14 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from lbproxy.background import keep_running
-from lbproxy.fleet.discovery import Discovery
-from lbproxy.fleet.dispatcher import Dispatcher
+from lbproxy.core.contract import Control, PageReply, PageRequest
+from lbproxy.core.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.fleet.seam import Control, PageReply, PageRequest
-from lbproxy.observe.admin import Admin
+from lbproxy.fleet.sources.discovery import Discovery
 from lbproxy.observe.history import History
 from lbproxy.observe.logs import RequestLog, configure_logging
 from lbproxy.observe.recorder import Recorder
-from lbproxy.observe.site import Site
+from lbproxy.observe.status import Status
 from lbproxy.observe.trace import TraceLog
 from lbproxy.proxy.access import Access, bearer_line
 from lbproxy.proxy.body import Bodies
@@ -35,6 +34,7 @@ from lbproxy.routing.order import make_order
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings, SettingsError
+from lbproxy.site import Site
 from lbproxy.upstream.pool import Pool
 
 _MAX_OPEN_FILES = 1 << 20
@@ -84,17 +84,15 @@ class Core:
         )
         self.dispatcher.observers.append(recorder)
         self._history = History(fleet, recorder)
-        admin = Admin(
-            fleet, recorder, self._history, settings.strategy, settings.prefix_char_length
-        )
-        self.site = Site(fleet, recorder, admin)
+        status = Status(fleet, recorder, self._history, settings.strategy)
+        self.site = Site(fleet, recorder, status, settings.prefix_char_length)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         await self._discovery.start()
         self._tasks.append(keep_running(self._history.run))
         if self._settings.redis_url:
-            from lbproxy.cluster.replicas import Replicas  # The redis package is optional.
+            from lbproxy.core.replicas import Replicas  # The redis package is optional.
 
             replicas = Replicas(self._settings.redis_url, self.fleet)
             self.dispatcher.observers.append(replicas)

@@ -9,8 +9,8 @@ import sys
 import uvloop
 
 from lbproxy.app import Relay, prepare_process
-from lbproxy.cluster.link import Drain, Drained, Listening
-from lbproxy.cluster.remote import RemoteControl
+from lbproxy.core.link import Drain, Drained, Listening
+from lbproxy.core.remote import RemoteControl
 from lbproxy.settings import Settings
 
 

@@ -9,15 +9,15 @@ MAY_IMPORT = {
     "routing": [],
     "upstream": [],
     "fleet": ["routing", "upstream", "textfile", "background"],
-    "proxy": ["routing", "upstream", "fleet", "background"],
-    "observe": ["routing", "fleet"],
-    "cluster": ["routing", "fleet"],
-    "sim": ["routing", "textfile"],
+    "core": ["routing", "upstream", "fleet"],
+    "proxy": ["routing", "upstream", "fleet", "core", "background"],
+    "observe": ["routing", "fleet", "core"],
+    "sim": ["routing", "proxy", "textfile"],
 }
 
 
 def source_of(package):
-    return "".join(path.read_text() for path in Path(lbproxy.__path__[0], package).glob("*.py"))
+    return "".join(path.read_text() for path in Path(lbproxy.__path__[0], package).rglob("*.py"))
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)

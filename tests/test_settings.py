@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lbproxy.fleet.addresses import FileSource, Options, parse_source, read_backend_file
+from lbproxy.fleet.sources.addresses import FileSource, Options, parse_source, read_backend_file
 from lbproxy.settings import Settings, SettingsError, load_settings
 
 

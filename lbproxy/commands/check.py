@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import uvloop
 
 from lbproxy.commands.options import add_setting_flags, start_with_settings
-from lbproxy.fleet.addresses import Target
-from lbproxy.fleet.discovery import listings
 from lbproxy.fleet.pages import Cards, EngineStats, parse_metrics, parse_models
+from lbproxy.fleet.sources.addresses import Target
+from lbproxy.fleet.sources.discovery import listings
 from lbproxy.proxy.access import bearer_line
 from lbproxy.settings import Settings
 from lbproxy.upstream.pool import Pool

@@ -14,7 +14,7 @@ import uvloop
 
 from lbproxy.commands.options import add_setting_flags, start_with_settings
 from lbproxy.commands.serve import serve
-from lbproxy.fleet.addresses import parse_target
+from lbproxy.fleet.sources.addresses import parse_target
 from lbproxy.observe.logs import configure_logging
 from lbproxy.settings import Settings
 from lbproxy.sim.server import start_backends

@@ -13,9 +13,9 @@ import uvloop
 
 from lbproxy import __version__
 from lbproxy.app import Core, Relay
-from lbproxy.cluster.host import Host
-from lbproxy.cluster.workers import Workers
 from lbproxy.commands.options import add_setting_flags, start_with_settings
+from lbproxy.core.host import Host
+from lbproxy.core.workers import Workers
 from lbproxy.proxy.server import listen
 from lbproxy.settings import Settings, SettingsError
 from lbproxy.upstream.endpoint import Endpoint

@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from lbproxy.background import keep_running
-from lbproxy.fleet.addresses import Options, Target
 from lbproxy.fleet.catalog import Catalog
 from lbproxy.fleet.health import Health, State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.prober import Prober
+from lbproxy.fleet.sources.addresses import Options, Target
 from lbproxy.routing.backend import Standing
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.upstream.endpoint import Endpoint

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from lbproxy.fleet.addresses import Options
 from lbproxy.fleet.health import Health, State
 from lbproxy.fleet.pages import Cards, EngineStats
+from lbproxy.fleet.sources.addresses import Options
 from lbproxy.routing.backend import DEFAULT_CACHE_TOKENS, Backend, Standing
 from lbproxy.upstream.endpoint import Endpoint
 

@@ -10,10 +10,19 @@ counters were seen to stand still, or the server has stopped answering probes as
 import asyncio
 from collections.abc import Mapping
 
+import msgspec
+
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
-from lbproxy.fleet.seam import Activity
+
+
+class Activity(msgspec.Struct, gc=False, array_like=True):
+    """What one process has open on one backend. Times are the event loop's."""
+
+    progressed: bool = False
+    oldest_stream: float = float("inf")
+    oldest_call: float = float("inf")
 
 
 def report_interval(stall_timeout: float) -> float:

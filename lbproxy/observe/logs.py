@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import msgspec
 
-from lbproxy.fleet.seam import Record
+from lbproxy.core.contract import Record
 from lbproxy.routing.prompt import Prompt
 
 FLUSH_SECONDS = 0.02

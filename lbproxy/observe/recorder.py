@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from lbproxy.core.contract import Outcome, Record
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.fleet.seam import Outcome, Record
 from lbproxy.observe.logs import RequestLog
 from lbproxy.observe.trace import TraceLog
 from lbproxy.routing.lease import Lease

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from lbproxy.fleet.seam import Ask
+from lbproxy.core.contract import Ask
 from lbproxy.proxy.access import Access
 from lbproxy.proxy.body import Bodies
+from lbproxy.proxy.decode import decode_object
 from lbproxy.proxy.headers import session_hash
 from lbproxy.proxy.multipart import form_fields
 from lbproxy.proxy.request import Request
 from lbproxy.proxy.routes import Kind, Route, stored_id
-from lbproxy.routing.decode import decode_object
 from lbproxy.routing.describe import describe
 from lbproxy.routing.prompt import Prompt
 from lbproxy.upstream.pool import Origin

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from lbproxy.fleet.seam import Outcome, Record
+from lbproxy.core.contract import Outcome, Record
 
 STATUS_FAILURES = {
     429: Outcome.BUSY,

@@ -8,7 +8,7 @@ behind. A stream is passed on in whole events, so that an error event can follow
 
 import asyncio
 
-from lbproxy.fleet.seam import Outcome
+from lbproxy.core.contract import Outcome
 from lbproxy.proxy import events
 from lbproxy.proxy.events import Opening
 from lbproxy.proxy.headers import reply_lines

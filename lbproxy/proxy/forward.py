@@ -3,7 +3,7 @@
 import asyncio
 from functools import lru_cache
 
-from lbproxy.fleet.seam import Outcome, Ticket
+from lbproxy.core.contract import Outcome, Ticket
 from lbproxy.proxy import events
 from lbproxy.proxy.call import Call
 from lbproxy.proxy.exchange import Exchange

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from lbproxy.fleet.seam import Control, PageReply, PageRequest, Record, Ticket
+from lbproxy.core.contract import Control, PageReply, PageRequest, Record, Ticket
 from lbproxy.proxy.access import Access
 from lbproxy.proxy.body import Bodies
 from lbproxy.proxy.call import Call

@@ -7,7 +7,7 @@ import struct
 from email.utils import formatdate
 from http import HTTPStatus
 
-from lbproxy.fleet.seam import Record
+from lbproxy.core.contract import Record
 from lbproxy.proxy.errors import error_body, error_event, error_headers
 from lbproxy.proxy.request import Request
 from lbproxy.routing.refusal import Refusal

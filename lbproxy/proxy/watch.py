@@ -2,8 +2,8 @@
 
 import asyncio
 
-from lbproxy.fleet.seam import Activity, Control, Outcome
-from lbproxy.fleet.stalls import report_interval
+from lbproxy.core.contract import Control, Outcome
+from lbproxy.fleet.stalls import Activity, report_interval
 from lbproxy.proxy.exchange import Exchange
 
 

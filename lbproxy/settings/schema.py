@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, FilePath, PlainValidator, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from lbproxy.fleet.addresses import Source
+from lbproxy.fleet.sources.addresses import Source
 from lbproxy.routing.order import ORDERS
 from lbproxy.routing.policy import Policy
 from lbproxy.routing.strategies import ADAPTIVE_LOAD_SLACK, CACHE_BLIND, STRATEGIES

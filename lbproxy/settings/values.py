@@ -6,7 +6,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from lbproxy.fleet.addresses import FileSource, Source, parse_source, read_backend_file, split_list
+from lbproxy.fleet.sources.addresses import (
+    FileSource,
+    Source,
+    parse_source,
+    read_backend_file,
+    split_list,
+)
 from lbproxy.routing.plugins import load_class
 
 _QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")

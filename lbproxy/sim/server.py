@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from lbproxy.routing.decode import decode_object
+from lbproxy.proxy.decode import decode_object
 from lbproxy.routing.describe import describe
 from lbproxy.sim.engine import Engine, EngineSpec, Sequence
 

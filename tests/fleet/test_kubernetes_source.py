@@ -9,8 +9,8 @@ import pytest
 import trustme
 from aiohttp import web
 
-from lbproxy.fleet import kubernetes
-from lbproxy.fleet.addresses import parse_source
+from lbproxy.fleet.sources import kubernetes
+from lbproxy.fleet.sources.addresses import parse_source
 from tests.support.backend import DONE, TOKEN, answer, hold
 from tests.support.lab import chat, until
 

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from lbproxy.fleet import discovery
 from lbproxy.fleet.pacer import Pacer
+from lbproxy.fleet.sources import discovery
 from tests.support.backend import DONE, TOKEN, answer, hold
 from tests.support.lab import chat, until
 

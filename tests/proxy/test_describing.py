@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lbproxy import Prompt
-from lbproxy.routing.decode import decode_object
+from lbproxy.proxy.decode import decode_object
 from lbproxy.routing.describe import MEDIA_TOKENS, describe
 
 

@@ -5,7 +5,7 @@ import sys
 import aiohttp
 import pytest
 
-from lbproxy.routing import decode
+from lbproxy.proxy import decode
 from lbproxy.routing.describe import MAX_BLOCKS, describe
 from tests.support.backend import DONE, TOKEN, answer, hold
 from tests.support.lab import LBPROXY, chat, until

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from lbproxy.routing.decode import decode_object
+from lbproxy.proxy.decode import decode_object
 from lbproxy.routing.describe import describe
 from tests.routing.harness import Harness, ask, chat, text
 

@@ -17,8 +17,8 @@ import pytest
 import trustme
 import yaml
 
-from lbproxy.fleet import kubernetes
-from lbproxy.fleet.addresses import parse_source
+from lbproxy.fleet.sources import kubernetes
+from lbproxy.fleet.sources.addresses import parse_source
 from lbproxy.settings import load_settings
 from tests.services.programs import ROOT, free_ports, run, running
 from tests.support.lab import PATIENCE, until

@@ -15,8 +15,8 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from lbproxy.core.contract import Outcome, Record
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.fleet.seam import Outcome, Record
 from lbproxy.routing.lease import Lease
 from lbproxy.routing.prompt import Prompt
 

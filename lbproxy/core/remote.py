@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-from lbproxy.cluster import link
-from lbproxy.cluster.link import Link, Message
-from lbproxy.fleet.seam import Activity, Ask, Grant, Outcome, PageReply, PageRequest, Record
+from lbproxy.core import link
+from lbproxy.core.contract import Ask, Grant, Outcome, PageReply, PageRequest, Record
+from lbproxy.core.link import Link, Message
+from lbproxy.fleet.stalls import Activity
 from lbproxy.routing.refusal import Refusal
 
 

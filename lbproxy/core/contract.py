@@ -10,6 +10,7 @@ from typing import Protocol
 
 import msgspec
 
+from lbproxy.fleet.stalls import Activity
 from lbproxy.routing.prompt import Prompt
 from lbproxy.upstream.endpoint import Endpoint
 
@@ -68,14 +69,6 @@ class Record(msgspec.Struct, gc=False, array_like=True):
     cached_tokens: int | None = None
     output_tokens: int | None = None
     stored_id: str | None = None
-
-
-class Activity(msgspec.Struct, gc=False, array_like=True):
-    """What one process has open on one backend. Times are the event loop's."""
-
-    progressed: bool = False
-    oldest_stream: float = float("inf")
-    oldest_call: float = float("inf")
 
 
 class PageRequest(msgspec.Struct, array_like=True):

@@ -4,13 +4,16 @@ from importlib import resources
 
 import msgspec
 
+from lbproxy.core.admin import change_fleet
+from lbproxy.core.contract import PageReply, PageRequest
 from lbproxy.fleet.catalog import unknown_model
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.fleet.seam import PageReply, PageRequest
-from lbproxy.observe.admin import Admin
 from lbproxy.observe.metrics import CONTENT_TYPE, render_metrics
 from lbproxy.observe.recorder import Recorder
-from lbproxy.routing.refusal import no_backend
+from lbproxy.observe.status import Status
+from lbproxy.proxy.decode import decode_object
+from lbproxy.routing.describe import describe
+from lbproxy.routing.refusal import Refusal, no_backend
 
 _DASHBOARD_HEADERS = {
     "Content-Type": "text/html; charset=utf-8",
@@ -20,8 +23,9 @@ _DASHBOARD_HEADERS = {
 
 
 class Site:
-    def __init__(self, fleet: Fleet, recorder: Recorder, admin: Admin) -> None:
-        self._fleet, self._recorder, self._admin = fleet, recorder, admin
+    def __init__(self, fleet: Fleet, recorder: Recorder, status: Status, prefix_chars: int) -> None:
+        self._fleet, self._recorder, self._status = fleet, recorder, status
+        self._prefix_chars = prefix_chars
 
     async def page(self, request: PageRequest) -> PageReply:
         fleet = self._fleet
@@ -44,14 +48,26 @@ class Site:
             case ["admin"]:
                 return PageReply(b"", 308, {"Location": "admin/"})
             case ["admin", ""]:
-                page = resources.files(__package__).joinpath("dashboard.html").read_bytes()
+                page = resources.files("lbproxy.observe").joinpath("dashboard.html").read_bytes()
                 return PageReply(page, headers=_DASHBOARD_HEADERS)
             case ["admin", "status"]:
-                return _json(await self._admin.status())
+                return _json(await self._status.status())
             case ["admin", "explain"]:
-                return _json(self._admin.explain(request.body, request.affinity))
+                prompt = describe(_json_object(request.body), self._prefix_chars)
+                prompt.affinity = request.affinity or prompt.affinity
+                return _json(self._status.explain(prompt))
             case segments:
-                return _json(await self._admin.change(segments[-1], request.body))
+                backend = _json_object(request.body).get("backend")
+                url = await change_fleet(fleet, segments[-1], backend)
+                return _json(
+                    {"backend": url, "members": [*map(self._status.describe, fleet.at(url))]}
+                )
+
+
+def _json_object(body: bytes) -> dict[str, object]:
+    if (fields := decode_object(body)) is None:
+        raise Refusal(400, "bad_body", "The body must be a JSON object.")
+    return fields
 
 
 def _json(value: object) -> PageReply:

@@ -7,7 +7,8 @@ from typing import cast
 
 import msgspec
 
-from lbproxy.fleet.seam import Activity, Ask, Grant, Outcome, PageReply, PageRequest, Record
+from lbproxy.core.contract import Ask, Grant, Outcome, PageReply, PageRequest, Record
+from lbproxy.fleet.stalls import Activity
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):

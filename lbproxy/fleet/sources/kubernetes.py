@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from lbproxy.fleet.addresses import KubernetesSource, Target
+from lbproxy.fleet.sources.addresses import KubernetesSource, Target
 from lbproxy.upstream.endpoint import Endpoint
 
 ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"

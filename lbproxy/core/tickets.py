@@ -15,13 +15,13 @@ import asyncio
 from collections.abc import Mapping
 from typing import Protocol
 
+from lbproxy.core.contract import Ask, Grant, Outcome, Record
+from lbproxy.core.retries import RetryBudget
+from lbproxy.core.stored import StoredResponses
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
-from lbproxy.fleet.retries import RetryBudget
-from lbproxy.fleet.seam import Activity, Ask, Grant, Outcome, Record
-from lbproxy.fleet.stalls import StallJudge
-from lbproxy.fleet.stored import StoredResponses
+from lbproxy.fleet.stalls import Activity, StallJudge
 from lbproxy.routing.backend import Backend, Standing
 from lbproxy.routing.lease import Lease
 from lbproxy.routing.prompt import Prompt

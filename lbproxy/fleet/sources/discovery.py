@@ -8,7 +8,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
 import msgspec
 
-from lbproxy.fleet.addresses import (
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.sources.addresses import (
     DnsSource,
     FileSource,
     KubernetesSource,
@@ -16,8 +17,7 @@ from lbproxy.fleet.addresses import (
     Target,
     read_backend_file,
 )
-from lbproxy.fleet.fleet import Fleet
-from lbproxy.fleet.kubernetes import watch_kubernetes
+from lbproxy.fleet.sources.kubernetes import watch_kubernetes
 
 log = logging.getLogger(__name__)
 

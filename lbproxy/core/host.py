@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from lbproxy.cluster import link
-from lbproxy.cluster.link import Link, Message
-from lbproxy.fleet.seam import Control, PageReply, PageRequest, Record, Ticket
+from lbproxy.core import link
+from lbproxy.core.contract import Control, PageReply, PageRequest, Record, Ticket
+from lbproxy.core.link import Link, Message
 from lbproxy.routing.refusal import Refusal
 
 log = logging.getLogger(__name__)

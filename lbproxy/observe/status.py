@@ -1,38 +1,30 @@
-"""The admin API: status, explanations, and changes to the fleet."""
+"""What `/admin/status` and `/admin/explain` answer."""
 
 import asyncio
-import logging
 from typing import Any
 
 import msgspec
 
-from lbproxy.fleet.addresses import parse_target
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.member import Member
 from lbproxy.observe.history import STEP_SECONDS, History
 from lbproxy.observe.recorder import Recorder
-from lbproxy.routing.decode import decode_object
-from lbproxy.routing.describe import describe
-from lbproxy.routing.refusal import Refusal
-
-log = logging.getLogger(__name__)
+from lbproxy.routing.prompt import Prompt
 
 RING_ARCS = 360
 MAX_LANES = 100
 _STATUS_BATCH = 100  # Backends encoded between two turns of the event loop.
 
 
-class Admin:
-    def __init__(
-        self, fleet: Fleet, recorder: Recorder, history: History, strategy: str, prefix_chars: int
-    ) -> None:
+class Status:
+    def __init__(self, fleet: Fleet, recorder: Recorder, history: History, strategy: str) -> None:
         self._fleet, self._recorder, self._history = fleet, recorder, history
-        self._strategy, self._prefix_chars = strategy, prefix_chars
+        self._strategy = strategy
 
     async def status(self) -> dict[str, Any]:
         backends = []
         for number, member in enumerate(list(self._fleet.members.values()), 1):
-            backends.append(msgspec.Raw(msgspec.json.encode(self._describe(member))))
+            backends.append(msgspec.Raw(msgspec.json.encode(self.describe(member))))
             if number % _STATUS_BATCH == 0:
                 await asyncio.sleep(0)
         scheduler, earlier = self._fleet.scheduler, self._history.decisions[0]
@@ -55,9 +47,7 @@ class Admin:
             "step_seconds": STEP_SECONDS,
         }
 
-    def explain(self, body: bytes, affinity: int | None) -> dict[str, Any]:
-        prompt = describe(_json_object(body), self._prefix_chars)
-        prompt.affinity = prompt.affinity if affinity is None else affinity
+    def explain(self, prompt: Prompt) -> dict[str, Any]:
         explanation: dict[str, Any] = {
             "strategy": self._strategy,
             "model": prompt.model,
@@ -88,27 +78,7 @@ class Admin:
             ]
         return explanation
 
-    async def change(self, action: str, body: bytes) -> dict[str, Any]:
-        text = _json_object(body).get("backend")
-        try:
-            if not isinstance(text, str):
-                raise ValueError('expected {"backend": "http://host:8000"}')
-            target = parse_target(text.strip())
-        except ValueError as error:
-            raise Refusal(400, "bad_backend", f"Bad backend: {error}") from None
-        url = target.endpoint.url
-        if action == "add":
-            await self._fleet.add(target)
-        elif not self._fleet.at(url):
-            raise Refusal(404, "not_found", "That backend is not in the fleet.")
-        elif action == "remove":
-            await self._fleet.remove(url)
-        else:
-            self._fleet.set_drained(url, action == "drain")
-        log.info("Admin: %s %s", action, url)
-        return {"backend": url, "members": [self._describe(m) for m in self._fleet.at(url)]}
-
-    def _describe(self, member: Member) -> dict[str, Any]:
+    def describe(self, member: Member) -> dict[str, Any]:
         backend, stats = member.backend, member.stats
         reports_cache = stats is not None and stats.cache_queries is not None
         return {
@@ -127,9 +97,3 @@ class Admin:
             "cache_source": "reported" if reports_cache else "predicted",
             "history": list(self._history.steps.get(member.name, ())),
         }
-
-
-def _json_object(body: bytes) -> dict[str, Any]:
-    if (fields := decode_object(body)) is None:
-        raise Refusal(400, "bad_body", "The body must be a JSON object.")
-    return fields

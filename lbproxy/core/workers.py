@@ -7,8 +7,8 @@ import socket
 import subprocess
 from collections.abc import Callable, Sequence
 
-from lbproxy.cluster import link
-from lbproxy.cluster.host import Host
+from lbproxy.core import link
+from lbproxy.core.host import Host
 
 log = logging.getLogger(__name__)
 

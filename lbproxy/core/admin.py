@@ -1,0 +1,30 @@
+"""An admin's changes to the fleet."""
+
+import logging
+
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.sources.addresses import parse_target
+from lbproxy.routing.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+
+async def change_fleet(fleet: Fleet, action: str, backend: object) -> str:
+    """Add, remove, drain or undrain a server, and return its URL."""
+    try:
+        if not isinstance(backend, str):
+            raise ValueError('expected {"backend": "http://host:8000"}')
+        target = parse_target(backend.strip())
+    except ValueError as error:
+        raise Refusal(400, "bad_backend", f"Bad backend: {error}") from None
+    url = target.endpoint.url
+    if action == "add":
+        await fleet.add(target)
+    elif not fleet.at(url):
+        raise Refusal(404, "not_found", "That backend is not in the fleet.")
+    elif action == "remove":
+        await fleet.remove(url)
+    else:
+        fleet.set_drained(url, action == "drain")
+    log.info("Admin: %s %s", action, url)
+    return url

@@ -1,0 +1,1 @@
+"""Where backends come from: the settings, a file, DNS or Kubernetes."""
