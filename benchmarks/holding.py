@@ -17,11 +17,11 @@ from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings
 from lbproxy.sim.engine import EngineSpec
-from lbproxy.sim.outcome import Outcome
 from lbproxy.sim.report import table
+from lbproxy.sim.results import Results
 from lbproxy.sim.scenarios import EMPTY, SCENARIOS, Scenario
-from lbproxy.sim.simulation import Fleet, Simulation
-from lbproxy.sim.workload import Request, Workload, extend
+from lbproxy.sim.simulation import Cluster, Simulation
+from lbproxy.sim.workload import Turn, Workload, extend
 
 BACKENDS = 8
 REQUESTS = 12_000
@@ -39,19 +39,19 @@ class CountsEveryToken(Scheduler):
 
 def play(
     workload: Workload, *, chunked: bool = True, kind: type[Scheduler] = Scheduler, **values: object
-) -> Outcome:
+) -> Results:
     settings = Settings.from_values(values)
 
     def make_scheduler(clock: Clock) -> Scheduler:
         strategy, order = make_strategy(settings.strategy), make_order(settings.queue_order)
         return kind(settings.policy(), strategy, clock, order)
 
-    fleet = Fleet([EngineSpec(chunked_prefill=chunked)] * BACKENDS)
-    return Simulation(workload, fleet, make_scheduler, seed=1).run()
+    cluster = Cluster([EngineSpec(chunked_prefill=chunked)] * BACKENDS)
+    return Simulation(workload, cluster, make_scheduler, seed=1).run()
 
 
-def show(title: str, outcomes: dict[str, Outcome]) -> None:
-    rows = [{"label": label} | outcome.figures() for label, outcome in outcomes.items()]
+def show(title: str, runs: dict[str, Results]) -> None:
+    rows = [{"label": label} | results.figures() for label, results in runs.items()]
     print(f"{title}\n{table(rows)}\n", flush=True)
 
 
@@ -61,31 +61,31 @@ def built(name: str) -> Workload:
 
 def priority() -> None:
     workload = built("priorities")
-    urgent = Workload([c for c in workload.conversations if c.requests[0].prompt.priority < 0])
-    outcomes = {"the urgent tenth alone": play(urgent), "no holding": play(workload)}
+    urgent = Workload([c for c in workload.conversations if c.turns[0].prompt.priority < 0])
+    runs = {"the urgent tenth alone": play(urgent), "no holding": play(workload)}
     for cap, budget in ((64, 0), (0, 4096), (64, 4096), (64, 2048), (32, 4096)):
-        outcome = play(workload, max_backend_inflight=cap, prefill_budget=budget)
-        outcomes[f"cap {cap or 'off'}, budget {budget or 'off'}"] = outcome
-    show("Twice the fleet's capacity, a tenth of it urgent", outcomes)
+        results = play(workload, max_backend_inflight=cap, prefill_budget=budget)
+        runs[f"cap {cap or 'off'}, budget {budget or 'off'}"] = results
+    show("Twice the fleet's capacity, a tenth of it urgent", runs)
 
 
 def fairness() -> None:
     print("Requests a second, sent and served, from 20 s on until the traffic ends")
     for steady_share in (0.2, 0.4):
 
-        def source(random: Random, _: int, share: float = steady_share) -> Iterator[list[Request]]:
+        def source(random: Random, _: int, share: float = steady_share) -> Iterator[list[Turn]]:
             for number in count():
                 sender = Prompt(
                     stream=True, tenant="steady" if random.random() < share else "flood"
                 )
-                yield [Request(extend(sender, number, 2000), 150)]
+                yield [Turn(extend(sender, number, 2000), 150)]
 
         workload = Scenario("", source, SCENARIOS["flood"].rate).build(1, BACKENDS, REQUESTS)
         seconds = workload.conversations[-1].start
         sent = Counter(requests[0].prompt.tenant for _, requests in workload.conversations)
         for cap in (0, 64):
             samples = play(workload, max_backend_inflight=cap, max_queue=1000).samples
-            served = Counter(s.request.prompt.tenant for s in samples if 20 < s.finished < seconds)
+            served = Counter(s.turn.prompt.tenant for s in samples if 20 < s.finished < seconds)
             rates = (
                 f"{tenant} {sent[tenant] / seconds:5.1f} -> {served[tenant] / (seconds - 20):4.1f}"
                 for tenant in ("steady", "flood")
@@ -96,45 +96,45 @@ def fairness() -> None:
 
 def order() -> None:
     workload = SCENARIOS["unshared"].build(1, BACKENDS, 4000).scaled(2.2)
-    outcomes = {"no holding": play(workload)}
+    runs = {"no holding": play(workload)}
     for name in ("first-come", "shortest-first"):
-        outcomes[name] = play(workload, max_backend_inflight=64, queue_order=name)
-    show("A minute of overload, with prompts of very unequal length", outcomes)
+        runs[name] = play(workload, max_backend_inflight=64, queue_order=name)
+    show("A minute of overload, with prompts of very unequal length", runs)
 
 
 def budget() -> None:
     for shared, rates in ((600, (40, 80)), (0, (20, 40))):
 
-        def source(random: Random, _: int, shared: int = shared) -> Iterator[list[Request]]:
+        def source(random: Random, _: int, shared: int = shared) -> Iterator[list[Turn]]:
             prefix = extend(EMPTY, "system", shared, system=True) if shared else EMPTY
             for number in count():
-                yield [Request(extend(prefix, number, 800 - shared), 100)]
+                yield [Turn(extend(prefix, number, 800 - shared), 100)]
 
         for rate in rates:
             workload = Scenario("", source, rate).build(1, BACKENDS, REQUESTS)
             # Under least-load, the two budgets differ in nothing but what they count.
-            outcomes = {"no budget": play(workload, strategy="least-load")}
+            runs = {"no budget": play(workload, strategy="least-load")}
             for counted, kind in (("uncached", Scheduler), ("all", CountsEveryToken)):
-                outcome = play(workload, kind=kind, strategy="least-load", prefill_budget=2048)
-                outcomes[f"2,048 of {counted}"] = outcome
-            show(f"{shared} of 800 tokens shared, {rate * BACKENDS} requests a second", outcomes)
+                results = play(workload, kind=kind, strategy="least-load", prefill_budget=2048)
+                runs[f"2,048 of {counted}"] = results
+            show(f"{shared} of 800 tokens shared, {rate * BACKENDS} requests a second", runs)
 
 
 def delay() -> None:
-    def source(random: Random, _: int) -> Iterator[list[Request]]:
+    def source(random: Random, _: int) -> Iterator[list[Turn]]:
         for number in count():
-            yield [Request(extend(EMPTY, number, random.randint(1000, 3000)), 150)]
+            yield [Turn(extend(EMPTY, number, random.randint(1000, 3000)), 150)]
 
     for rate in (6, 9):
         workload = Scenario("", source, rate).build(1, BACKENDS, REQUESTS // 2)
-        outcomes = {
+        runs = {
             f"chunked {'on' if chunked else 'off'}, factor {factor}": play(
                 workload, chunked=chunked, prefill_delay_factor=factor
             )
             for chunked in (True, False)
             for factor in (0, 0.5, 1)
         }
-        show(f"Unshared prompts of about 2,000 tokens, {rate * BACKENDS} a second", outcomes)
+        show(f"Unshared prompts of about 2,000 tokens, {rate * BACKENDS} a second", runs)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from lbproxy.sim import report
 from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.rejected import REJECTED
 from lbproxy.sim.scenarios import SCENARIOS
-from lbproxy.sim.simulation import Fleet, Simulation
+from lbproxy.sim.simulation import Cluster, Simulation
 from lbproxy.sim.traces import TraceError, read_trace
 from lbproxy.sim.workload import Workload
 
@@ -124,14 +124,14 @@ def run(args: argparse.Namespace) -> int:
     except report.ChartError as error:
         return _fail(f"--chart: {error}")
     spec = EngineSpec(args.cache_tokens, args.chunked_prefill)
-    fleet = Fleet([spec] * backends, args.replicas, args.cold_start)
+    cluster = Cluster([spec] * backends, args.replicas, args.cold_start)
     rows = []
     for number, variant in enumerate(variants, 1):
         progress = _Progress(f"[{number}/{len(variants)}] {variant.label}", workload.requests)
-        outcome = Simulation(workload, fleet, variant.scheduler, args.seed).run(progress.show)
+        results = Simulation(workload, cluster, variant.scheduler, args.seed).run(progress.show)
         progress.finish()
         about = {"strategy": variant.strategy, "label": variant.label, "settings": variant.given}
-        rows.append(about | {"workload": name, "backends": backends} | outcome.figures())
+        rows.append(about | {"workload": name, "backends": backends} | results.figures())
     title = f"{name}: {workload.requests:,} requests on {backends:,} backends (simulated)"
     print(json.dumps(rows, indent=2) if args.json else f"{title}\n\n{report.table(rows)}")
     if args.chart:

@@ -6,11 +6,11 @@ from random import Random
 from typing import NamedTuple
 
 from lbproxy.routing.prompt import Prompt
-from lbproxy.sim.workload import Conversation, Request, Workload, extend
+from lbproxy.sim.workload import Conversation, Turn, Workload, extend
 
 EMPTY = Prompt(stream=True)
 
-Source = Callable[[Random, int], Iterator[list[Request]]]
+Source = Callable[[Random, int], Iterator[list[Turn]]]
 """Yields conversations without end, for a fleet of the given size."""
 
 
@@ -35,7 +35,7 @@ class Scenario(NamedTuple):
             elif len(conversations) % wave == 0:
                 now += wave / (self.rate * backends)
             conversations.append(Conversation(now, next(source)[:requests]))
-            requests -= len(conversations[-1].requests)
+            requests -= len(conversations[-1].turns)
         return Workload(conversations, peak_open=self.peak_open)
 
 
@@ -50,72 +50,72 @@ def _popular(random: Random, choices: int) -> Iterator[int]:
         yield random.choices(range(choices), cum_weights=weights)[0]
 
 
-def _turns(random: Random, prompt: Prompt, turns: int, ask: int, answer: int) -> list[Request]:
+def _turns(random: Random, prompt: Prompt, turns: int, ask: int, answer: int) -> list[Turn]:
     requests = []
     for _ in range(turns):
-        requests.append(Request(prompt, _about(random, answer), random.expovariate(1 / 3)))
+        requests.append(Turn(prompt, _about(random, answer), random.expovariate(1 / 3)))
         prompt = extend(prompt, random.random(), requests[-1].output_tokens)
         prompt = extend(prompt, random.random(), _about(random, ask))
     return requests
 
 
-def _chat(random: Random, backends: int) -> Iterator[list[Request]]:
+def _chat(random: Random, backends: int) -> Iterator[list[Turn]]:
     system = extend(EMPTY, "assistant", 1000, system=True)
     for number in count():
         opening = extend(system, number, _about(random, 1200))
         yield _turns(random, opening, random.randint(2, 12), ask=600, answer=200)
 
 
-def _agents(random: Random, backends: int) -> Iterator[list[Request]]:
+def _agents(random: Random, backends: int) -> Iterator[list[Turn]]:
     system = extend(EMPTY, "tools", 10_000, system=True)
     while True:
         task = extend(system, random.randrange(4), 300)
         yield _turns(random, task, random.randint(6, 16), ask=1500, answer=100)
 
 
-def _tenants(random: Random, backends: int) -> Iterator[list[Request]]:
+def _tenants(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number, tenant in enumerate(_popular(random, 40 * backends)):
         system = extend(EMPTY, tenant, 5000, system=True)
-        yield [Request(extend(system, number, _about(random, 500)), _about(random, 150))]
+        yield [Turn(extend(system, number, _about(random, 500)), _about(random, 150))]
 
 
-def _documents(random: Random, backends: int) -> Iterator[list[Request]]:
+def _documents(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number, document in enumerate(_popular(random, 8 * backends)):
         context = extend(EMPTY, document, 20_000)
-        yield [Request(extend(context, number, _about(random, 100)), _about(random, 150))]
+        yield [Turn(extend(context, number, _about(random, 100)), _about(random, 150))]
 
 
-def _bursts(random: Random, backends: int) -> Iterator[list[Request]]:
+def _bursts(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number in count():
         context = extend(EMPTY, random.randrange(5 * backends) if number % 2 else "hot", 4000)
-        yield [Request(extend(context, number, _about(random, 300)), _about(random, 150))]
+        yield [Turn(extend(context, number, _about(random, 300)), _about(random, 150))]
 
 
-def _unshared(random: Random, backends: int) -> Iterator[list[Request]]:
+def _unshared(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number in count():
         tokens = min(50_000, 100 + round(random.lognormvariate(7.4, 1)))
-        yield [Request(extend(EMPTY, number, tokens), _about(random, 150))]
+        yield [Turn(extend(EMPTY, number, tokens), _about(random, 150))]
 
 
-def _priorities(random: Random, backends: int) -> Iterator[list[Request]]:
+def _priorities(random: Random, backends: int) -> Iterator[list[Turn]]:
     urgent = Prompt(stream=True, priority=-1, tenant="interactive")
     batch = Prompt(stream=True, tenant="batch")
     for number in count():
         sender = batch if number % 10 else urgent
-        yield [Request(extend(sender, number, _about(random, 2000)), _about(random, 150))]
+        yield [Turn(extend(sender, number, _about(random, 2000)), _about(random, 150))]
 
 
-def _flood(random: Random, backends: int) -> Iterator[list[Request]]:
+def _flood(random: Random, backends: int) -> Iterator[list[Turn]]:
     steady, flood = Prompt(stream=True, tenant="steady"), Prompt(stream=True, tenant="flood")
     for number in count():
         sender = flood if number % 5 else steady
-        yield [Request(extend(sender, number, _about(random, 2000)), _about(random, 150))]
+        yield [Turn(extend(sender, number, _about(random, 2000)), _about(random, 150))]
 
 
-def _ramp(random: Random, backends: int) -> Iterator[list[Request]]:
+def _ramp(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number in count():
         prefix = extend(EMPTY, "hot" if random.random() < 0.25 else number, 1024)
-        yield [Request(extend(prefix, number, 256), 100)]
+        yield [Turn(extend(prefix, number, 256), 100)]
 
 
 SCENARIOS = {

@@ -13,7 +13,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest as xxh3
 
 from lbproxy.routing.prompt import DEFAULT_TENANT, Prompt
-from lbproxy.sim.workload import Conversation, Request, Workload
+from lbproxy.sim.workload import Conversation, Turn, Workload
 from lbproxy.textfile import read_text
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -64,7 +64,7 @@ class _LogRow(msgspec.Struct):
         )
         if len(set(prompt.blocks)) < len(ends):
             raise ValueError("`blocks` holds one hash twice")
-        return Conversation(self.arrived_at, [Request(prompt, self.output_tokens)])
+        return Conversation(self.arrived_at, [Turn(prompt, self.output_tokens)])
 
 
 class _MooncakeRow(msgspec.Struct):
@@ -84,7 +84,7 @@ class _MooncakeRow(msgspec.Struct):
             prompt.blocks.append(digest)
             prompt.block_ends.append(min(tokens, round(number * size)))
         prompt.prefix_key = prompt.blocks[0] if ids else None
-        return Conversation(self.timestamp / 1000, [Request(prompt, self.output_length)])
+        return Conversation(self.timestamp / 1000, [Turn(prompt, self.output_length)])
 
 
 def read_trace(path: Path, warn: Callable[[str], object]) -> Workload:

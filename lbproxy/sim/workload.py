@@ -9,7 +9,7 @@ from lbproxy.routing.describe import BLOCK_TOKENS
 from lbproxy.routing.prompt import Prompt
 
 
-class Request(NamedTuple):
+class Turn(NamedTuple):
     prompt: Prompt
     output_tokens: int
     pause: float = 0.0
@@ -18,7 +18,7 @@ class Request(NamedTuple):
 
 class Conversation(NamedTuple):
     start: float
-    requests: list[Request]
+    turns: list[Turn]
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Workload:
 
     @property
     def requests(self) -> int:
-        return sum(len(conversation.requests) for conversation in self.conversations)
+        return sum(len(conversation.turns) for conversation in self.conversations)
 
     def scaled(self, load: float) -> "Workload":
         """The same traffic, arriving `load` times as fast."""
-        faster = [Conversation(start / load, requests) for start, requests in self.conversations]
+        faster = [Conversation(start / load, turns) for start, turns in self.conversations]
         return Workload(faster, self.peak_open and max(1, round(self.peak_open * load)))
 
 

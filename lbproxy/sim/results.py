@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from lbproxy.sim.engine import GAP_TICKS_PER_SECOND, Engine
-from lbproxy.sim.workload import Request
+from lbproxy.sim.workload import Turn
 
 
 class Sample(NamedTuple):
-    request: Request
+    turn: Turn
     backend: str
     sent: float
     first_token: float
@@ -18,7 +18,7 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class Results:
     engines: list[Engine]
     samples: list[Sample] = field(default_factory=list)
     refused: Counter[str] = field(default_factory=Counter)
@@ -29,7 +29,7 @@ class Outcome:
         """Times are in seconds and shares run from 0 to 1. docs/simulator.md defines each."""
         by_tenant = defaultdict(list)
         for sample in self.samples:
-            by_tenant[sample.request.prompt.tenant].append(sample)
+            by_tenant[sample.turn.prompt.tenant].append(sample)
         tenants = {
             tenant: _service(by_tenant[tenant], self.refused[tenant])
             for tenant in sorted({*by_tenant, *self.refused})
@@ -42,9 +42,9 @@ class Outcome:
         gaps = sum((engine.token_gaps for engine in engines), Counter[int]())
         ticks = sum(gap * count for gap, count in gaps.items())
         per_token = [
-            (sample.finished - sample.first_token) / (sample.request.output_tokens - 1)
+            (sample.finished - sample.first_token) / (sample.turn.output_tokens - 1)
             for sample in samples
-            if sample.request.output_tokens > 1
+            if sample.turn.output_tokens > 1
         ]
         cached = sum(engine.cached_tokens for engine in engines)
         return {
