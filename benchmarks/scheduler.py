@@ -1,4 +1,4 @@
-"""Measures what the scheduler costs: per decision, per held request, and in memory.
+"""Measures what the scheduler costs: per decision, per waiting request, and in memory.
 
 python benchmarks/scheduler.py [decisions] [queue] [memory]
 
@@ -70,7 +70,7 @@ async def decisions() -> None:
             )
 
 
-async def held_microseconds(depth: int, tenants: int, cancelled: bool) -> float:
+async def waiting_microseconds(depth: int, tenants: int, cancelled: bool, models: int = 1) -> float:
     """One request joins the queue and one leaves it, so that its depth stays the same."""
     scheduler = make_scheduler(8, max_backend_inflight=4, max_queue=10**6, queue_timeout="1h")
     random, numbers, leases, waiters = Random(1), count(), deque[Lease](), list[Waiter]()
@@ -78,6 +78,7 @@ async def held_microseconds(depth: int, tenants: int, cancelled: bool) -> float:
     def arrive() -> None:
         tenant = Prompt(stream=True, tenant=str(random.randrange(tenants)))
         prompt = extend(tenant, next(numbers), 200)
+        prompt.model = f"adapter-{random.randrange(models)}"
         if lease := scheduler.place(prompt):
             leases.append(lease)
         else:
@@ -110,15 +111,17 @@ async def held_microseconds(depth: int, tenants: int, cancelled: bool) -> float:
 
 
 async def queue() -> None:
-    print("Microseconds per held request, by the number that wait")
+    print("Microseconds per waiting request, by the number that wait")
     for tenants, cancelled in ((1, False), (1000, False), (1, True), (1000, True)):
-        few, many = [await held_microseconds(n, tenants, cancelled) for n in (1000, 500_000)]
+        few, many = [await waiting_microseconds(n, tenants, cancelled) for n in (1000, 500_000)]
         case = f"tenants: {tenants:,}{', half cancelled' if cancelled else ''}"
         print(f"{case:30} 1,000: {few:5.1f}  500,000: {many:5.1f}  {many / few:.2f}x")
+    few, many = [await waiting_microseconds(600, 1, False, models) for models in (6, 600)]
+    print(f"600 waiting, by adapters       6: {few:5.1f}  600: {many:5.1f}  {many / few:.2f}x")
 
 
 async def memory() -> None:
-    print("MiB held under endless unique prompts, after each 200,000 requests")
+    print("MiB in use under endless unique prompts, after each 200,000 requests")
     for backends, tokens in ((8, 2000), (1000, 100)):
         scheduler, sizes = make_scheduler(backends, strategy="prefix-hash"), []
         tracemalloc.start()

@@ -1,4 +1,4 @@
-"""The order in which held requests leave the queue."""
+"""The order in which waiting requests leave the queue."""
 
 import logging
 import math

@@ -19,7 +19,7 @@ class Policy:
     queue_timeout: float = 60
     no_backend_wait: float = 0
     waits_for_cache: bool = True
-    """Whether a held request may pass up a free backend for the one that has its prefix."""
+    """Whether a waiting request may pass up a free backend for the one that has its prefix."""
 
     @property
     def holds(self) -> bool:

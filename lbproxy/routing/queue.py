@@ -1,4 +1,4 @@
-"""Held requests, in order. No step copies, sorts or scans them.
+"""Waiting requests, in order. No step copies, sorts or scans them.
 
 Requests that can go to the same backends share a `Line`: one for each model, and others for those
 tied to a backend or barred from some, which would else hold up the rest. In a line, each priority

@@ -13,6 +13,7 @@ class Roster:
 
     def __init__(self, replication: int) -> None:
         self.ring = Ring(replication)
+        self.version = 0  # Rises whenever the groups may have changed.
         self._backends: dict[Backend, None] = {}
         self._listed: set[str] | None = None
         self._by_model: dict[str | None, Group] = {}
@@ -36,6 +37,7 @@ class Roster:
         for group in self._by_members.values():
             for backend in group.members:
                 backend.groups.clear()
+        self.version += 1
         self._listed = None
         self._by_model.clear()
         self._by_members.clear()

@@ -1,9 +1,10 @@
-"""The one entrance to routing: grants a lease now, or holds the request until it can."""
+"""The one entrance to routing: grants a lease now, or has the request wait for one."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from itertools import islice
 
 from lbproxy.routing import refusal
 from lbproxy.routing.backend import Backend
@@ -16,6 +17,7 @@ from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Line, Queue, Reach, Waiter
 from lbproxy.routing.refusal import Refusal
+from lbproxy.routing.rota import Rota
 
 LOOKAHEAD = 16
 MIN_CACHE_GAIN = 512  # Fewer tokens than this are not worth leaving a backend idle for.
@@ -37,7 +39,7 @@ class Scheduler:
         self._placer = Placer(policy, strategy, clock, self._serve_queue)
         self.roster, self.index = self._placer.roster, self._placer.index
         self._clock, self._order = clock, order or FirstCome()
-        self._live: dict[Line, None] = {}  # Lines that have backends; the others wait for a change.
+        self._rota, self._rota_version = Rota(), 0
         self._serving = False
 
     def add(self, backends: Collection[Backend]) -> None:
@@ -56,7 +58,6 @@ class Scheduler:
         backends = list(self.roster)
         self.index.resize(backends)
         self._placer.pace.fleet_size = len(backends) or 1
-        self._live = dict.fromkeys(self.queue.lines.values())
         self._serve_queue()
 
     def set_peer_load(self, backend: Backend, requests: int, tokens: int) -> None:
@@ -90,7 +91,7 @@ class Scheduler:
         can_wait = self.queue.has_room(prompt)
         # Others were first, if only for another model of the same backends. But a queue that
         # other models have filled must not keep this request from a free backend.
-        if self._live and (can_wait or Reach.of(prompt, tried, only) in self.queue.lines):
+        if self._rota.lines and (can_wait or Reach.of(prompt, tried, only) in self.queue.lines):
             return None
         if (candidates := placer.candidates(prompt, group)) is None:
             return None
@@ -122,8 +123,8 @@ class Scheduler:
         limit = self.policy.queue_timeout if has_backend else self.policy.no_backend_wait
         waiter.deadline = self._clock.call_later(limit, partial(self._expire, waiter, limit))
         if has_backend:
-            self._live[line] = None
-            self._serve_queue()
+            self._enlist(line)
+        self._serve_queue()
         return waiter
 
     def cancel(self, waiter: Waiter) -> None:
@@ -155,7 +156,7 @@ class Scheduler:
         return not self._placer.eligible(model, (), None).members
 
     def _serve_queue(self) -> None:
-        if not self._live or self._serving:  # `deliver` may call back into the scheduler.
+        if not self.queue.count or self._serving:  # `deliver` may call back into the scheduler.
             return
         self._serving = True
         try:
@@ -166,42 +167,54 @@ class Scheduler:
             self._placer.batch.clear()
 
     def _serve_one(self) -> bool:
-        """Answer one held request, if any can be. Lines take turns by their first requests."""
-        spoken_for: set[Backend] = set()
-        lines = sorted(self._live, key=Line.urgency) if len(self._live) > 1 else list(self._live)
-        return any(self._serve_line(line, spoken_for) for line in lines)
-
-    def _serve_line(self, line: Line, spoken_for: set[Backend]) -> bool:
-        placer, reach = self._placer, line.reach
-        group = placer.eligible(*reach)
-        if not group.members:
-            if self._may_wait_for_backend(reach.model, reach.only):
-                del self._live[line]
-                return False
-            self._refuse(line.head(), refusal.no_backend())
+        """Answer one waiting request, if any can be. Lines take turns by their first requests."""
+        if self._rota_version != self.roster.version:
+            self._rota, self._rota_version = Rota(), self.roster.version
+            for line in list(self.queue.lines.values()):
+                self._enlist(line)
             return True
-        for waiter in line.front(LOOKAHEAD):
-            prompt = waiter.prompt
-            candidates = placer.candidates(prompt, group)
-            if candidates and spoken_for:
-                candidates.backends = {b: None for b in candidates.backends if b not in spoken_for}
-            if candidates is None or not candidates.backends:
-                # Nobody overtakes a prompt that fits nowhere, or a large one would never go.
-                if self.policy.prefill_budget and len(self._live) > 1:
-                    spoken_for.update(group.members)
-                return False
-            if waiter.patient and (gain := self._cache_gain(candidates, group.members)):
-                if waiter.patience is None:
-                    patience = min(MAX_PATIENCE, PATIENCE_FACTOR * gain)
-                    waiter.patience = self._clock.call_later(patience, partial(self._hurry, waiter))
-                continue
-            self._dequeue(waiter, served=True)
-            lease = placer.grant(prompt, candidates, self._choose(prompt, candidates, reach.only))
-            lease.waited = lease.granted_at - waiter.since
-            placer.batch.add(lease.backend)
-            waiter.deliver(lease)
-            return True
+        closed: set[Backend] = set()
+        for pool, lines in self._rota.pools(closed):
+            front = (waiter for line in lines for waiter in line.front(LOOKAHEAD))
+            for waiter in islice(front, LOOKAHEAD):
+                if (served := self._serve(waiter, closed)) is None:
+                    closed |= pool  # Nobody overtakes it, or a large prompt would never go.
+                    break
+                if served:
+                    return True
         return False
+
+    def _enlist(self, line: Line) -> None:
+        """Put a line on the rota. Without backends, it waits for a change or is refused."""
+        if line in self._rota.lines:
+            self._rota.update(line)
+        elif backends := self._placer.eligible(*line.reach).members:
+            self._rota.add(line, frozenset(backends))
+        elif not self._may_wait_for_backend(line.reach.model, line.reach.only):
+            while line.lanes:
+                self._refuse(line.head(), refusal.no_backend())
+
+    def _serve(self, waiter: Waiter, closed: set[Backend]) -> bool | None:
+        """Return whether it went, or None if it fits nowhere."""
+        assert waiter.lane is not None
+        placer, prompt, reach = self._placer, waiter.prompt, waiter.lane.line.reach
+        group = placer.eligible(*reach)
+        candidates = placer.candidates(prompt, group)
+        if candidates and closed:
+            candidates.backends = {b: None for b in candidates.backends if b not in closed}
+        if candidates is None or not candidates.backends:
+            return None
+        if waiter.patient and (gain := self._cache_gain(candidates, group.members)):
+            if waiter.patience is None:
+                patience = min(MAX_PATIENCE, PATIENCE_FACTOR * gain)
+                waiter.patience = self._clock.call_later(patience, partial(self._hurry, waiter))
+            return False
+        self._dequeue(waiter, served=True)
+        lease = placer.grant(prompt, candidates, self._choose(prompt, candidates, reach.only))
+        lease.waited = lease.granted_at - waiter.since
+        placer.batch.add(lease.backend)
+        waiter.deliver(lease)
+        return True
 
     def _cache_gain(self, candidates: Candidates, eligible: Collection[Backend]) -> float:
         """The seconds of prefill saved by waiting for a backend that has no room now."""
@@ -238,8 +251,7 @@ class Scheduler:
         assert waiter.lane is not None
         line = waiter.lane.line
         self.queue.remove(waiter, served=served)
-        if not line.lanes:
-            self._live.pop(line, None)
+        self._rota.update(line)
         for timer in (waiter.deadline, waiter.patience):
             if timer:
                 timer.cancel()

@@ -39,11 +39,11 @@ class Sent:
         self.prompt, self.lease, self.refusal, self.waiter = prompt, None, None, None
 
     @property
-    def held(self):
+    def waiting(self):
         return self.lease is None and self.refusal is None
 
     def deliver(self, answer):
-        assert self.held
+        assert self.waiting
         if isinstance(answer, Lease):
             self.lease = answer
         else:

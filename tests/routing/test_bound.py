@@ -79,7 +79,7 @@ def test_the_load_of_other_replicas_counts_until_it_is_withdrawn():
 def test_a_tied_request_passes_the_bound_but_not_the_cap():
     harness = Harness(8, strategy="prefix-hash", max_backend_inflight=3)
     sent = [harness.send(ask(number), only=harness.backends[:1]) for number in range(4)]
-    assert (harness.loads[0], sent[0].lease.reason, sent[3].held) == (3, "stored", True)
+    assert (harness.loads[0], sent[0].lease.reason, sent[3].waiting) == (3, "stored", True)
     assert harness.send(ask("another")).lease
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -16,7 +17,7 @@ def blocked(**values):
 
 
 def order_of_service(blocker, sent):
-    served, waiting = [], [request for request in sent if request.held]
+    served, waiting = [], [request for request in sent if request.waiting]
     blocker.release()
     while waiting:
         (request,) = (request for request in waiting if request.lease)
@@ -80,7 +81,7 @@ def test_a_full_queue_sheds_the_flood_then_the_worst_priority_and_on_a_tie_the_n
     assert [request.refusal for request in modest] == [None, None, FULL]
 
     assert harness.send(ask("idle", tenant="other", priority=1)).refusal == FULL
-    assert harness.send(ask("urgent", tenant="flood", priority=-1)).held
+    assert harness.send(ask("urgent", tenant="flood", priority=-1)).waiting
     assert harness.scheduler.queue.count == 4
 
 
@@ -101,10 +102,10 @@ def test_a_request_times_out_and_a_cancelled_one_is_never_answered():
     harness.scheduler.cancel(leaves.waiter)
     assert harness.scheduler.queue.depths() == [(None, "a", 1)]
     harness.wait(4.9)
-    assert stays.held
+    assert stays.waiting
     harness.wait(0.2)
     blocker.release()
-    assert (stays.refusal, leaves.held, harness.loads) == (TIMED_OUT, True, [0])
+    assert (stays.refusal, leaves.waiting, harness.loads) == (TIMED_OUT, True, [0])
 
 
 def test_a_busy_model_does_not_block_another_even_with_the_queue_full():
@@ -118,11 +119,11 @@ def test_a_busy_model_does_not_block_another_even_with_the_queue_full():
 
 
 @pytest.mark.parametrize("holder_frees_in_time", [True, False])
-def test_a_held_request_waits_a_while_for_the_backend_with_its_prefix(holder_frees_in_time):
+def test_a_waiting_request_waits_a_while_for_the_backend_with_its_prefix(holder_frees_in_time):
     harness = Harness(2, max_backend_inflight=1)
     holder = harness.send(ask("document", 20_000)).lease
     follower = harness.send(chat(text("document", 20_000), "Yes?", "Go on."))
-    assert follower.held
+    assert follower.waiting
     with harness.send(ask("unrelated")).lease as passing:
         assert passing.backend is not holder.backend
     if holder_frees_in_time:
@@ -136,17 +137,17 @@ def test_the_budget_counts_uncached_tokens_until_the_first_token(strategy):
     harness, system = Harness(1, strategy=strategy, prefill_budget=1000), text("system", 600)
     harness.serve(ask("warm", system=system))
     sent = [harness.send(ask(number, 200, system=system)) for number in range(7)]
-    assert [request.held for request in sent] == [False] * 5 + [True] * 2
+    assert [request.waiting for request in sent] == [False] * 5 + [True] * 2
     sent[0].lease.first_token()
-    assert [request.held for request in sent[5:]] == [False, True]
+    assert [request.waiting for request in sent[5:]] == [False, True]
 
 
 def test_a_prompt_larger_than_the_budget_goes_alone_and_is_not_overtaken():
     harness = Harness(1, prefill_budget=1000)
     first, large, small = (harness.send(ask(n, size)) for n, size in enumerate([100, 5000, 100]))
-    assert large.held and small.held
+    assert large.waiting and small.waiting
     first.lease.first_token()
-    assert large.lease and small.held
+    assert large.lease and small.waiting
     large.lease.first_token()
     assert small.lease
 
@@ -158,7 +159,7 @@ def test_a_call_that_is_not_streamed_is_charged_for_the_learnt_prefill_time():
     harness.send(ask("silent", 1000, stream=False))
     following = harness.send(ask("next"))
     harness.wait(1.9)
-    assert following.held
+    assert following.waiting
     harness.wait(0.2)
     assert following.lease and harness.loads == [2]
 
@@ -171,10 +172,10 @@ def test_prompts_wait_a_share_of_the_last_prefill_and_then_go_together(strategy)
     decoding.first_token()
     batch = [harness.send(ask(number)) for number in range(3)]
     harness.wait(0.9)
-    assert all(request.held for request in batch)
+    assert all(request.waiting for request in batch)
     harness.wait(0.2)
     assert all(request.lease for request in batch)
-    assert harness.send(ask("too late")).held
+    assert harness.send(ask("too late")).waiting
 
 
 def test_an_idle_backend_never_waits():
@@ -210,11 +211,27 @@ def test_requests_wait_for_a_model_to_scale_from_zero():
 
 
 @pytest.mark.parametrize("wait", [0, 100])
-def test_held_requests_outlast_the_last_backend_only_if_told_to(wait):
+def test_waiting_requests_outlast_the_last_backend_only_if_told_to(wait):
     harness, blocker = blocked(no_backend_wait=wait, queue_timeout=5)
-    held = harness.send(ask("held"))
+    waiting = harness.send(ask("waiting"))
     harness.change(harness.backends[0], standing=Standing.OUT)
     blocker.release()
     harness.wait(50)
     harness.change(harness.backends[0], standing=Standing.FIT)
-    assert (held.refusal, bool(held.lease)) == ((None, True) if wait else (NO_BACKEND, False))
+    assert (waiting.refusal, bool(waiting.lease)) == ((None, True) if wait else (NO_BACKEND, False))
+
+
+@pytest.mark.parametrize("spread", [False, True], ids=["on every backend", "each on some"])
+def test_a_step_does_not_look_at_every_adapter_that_waits(spread, monkeypatch):
+    harness, random = Harness(8, max_backend_inflight=1), Random(1)
+    adapters = [f"adapter-{number}" for number in range(600)]
+    for backend in harness.backends:
+        harness.change(backend, models=set(random.sample(adapters, 400) if spread else adapters))
+    sent = [harness.send(ask(name, model=name)) for name in adapters]
+    looked_at, match = [], harness.scheduler.index.match
+    monkeypatch.setattr(harness.scheduler.index, "match", lambda p: looked_at.append(p) or match(p))
+    backend = sent[0].lease.backend
+    oldest = next(r for r in sent if r.waiting and r.prompt.model in backend.models)
+    sent[0].lease.release()
+    assert oldest.lease.backend is backend
+    assert len(looked_at) <= 2 * len(harness.backends)

@@ -39,18 +39,18 @@ PLACEMENTS = st.tuples(
 @given(st.lists(PLACEMENTS, max_size=30))
 def test_it_predicts_what_a_set_of_blocks_for_each_backend_would(placements):
     index, backends = make_index(3)
-    held = {backend: set() for backend in backends}
+    waiting = {backend: set() for backend in backends}
     for messages, number, restarts in placements:
         prompt, chosen = prompt_of(*messages), backends[number]
         if restarts and len(messages) == 1:
             index.forget(chosen)
-            held[chosen].clear()
+            waiting[chosen].clear()
         for backend in backends:
             pairs = zip(prompt.blocks, prompt.block_ends, strict=True)
-            expected = max((end for block, end in pairs if block in held[backend]), default=0)
+            expected = max((end for block, end in pairs if block in waiting[backend]), default=0)
             assert index.match(prompt).cached_on(backend) == expected
         record(index, prompt, chosen)
-        held[chosen].update(prompt.blocks)
+        waiting[chosen].update(prompt.blocks)
 
 
 def test_a_prefix_expires_with_the_traffic_of_its_own_backend():

@@ -37,7 +37,7 @@ def test_the_example_order_lets_a_stream_overtake():
     blocker = harness.open(ask("blocker"))
     silent, streamed = harness.send(ask("silent", stream=False)), harness.send(ask("streamed"))
     blocker.release()
-    assert streamed.lease and silent.held
+    assert streamed.lease and silent.waiting
 
 
 @pytest.mark.parametrize("broken", [Raises, PicksAStranger, SplitsTheHeader])
@@ -53,5 +53,5 @@ def test_a_broken_order_falls_back_to_first_come_and_is_logged_once(caplog):
     blocker = harness.open(ask("blocker"))
     first, second = harness.send(ask("first")), harness.send(ask("second"))
     blocker.release()
-    assert first.lease and second.held
+    assert first.lease and second.waiting
     assert len(caplog.records) == 1

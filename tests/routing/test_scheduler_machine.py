@@ -78,7 +78,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             excluded = self.tried[id(prompt)] = {self.backends[number] for number in tried}
             request = self.harness.send(prompt, excluded)
             self.sent.append(request)
-            if request.held:  # One that waits out an outage may go back where it has been.
+            if request.waiting:  # One that waits out an outage may go back where it has been.
                 self.tried[id(prompt)] = request.waiter.lane.line.reach.tried
 
     @precondition(lambda self: self.sent)
@@ -93,7 +93,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         request = self.sent[pick % len(self.sent)]
         if request.lease:
             request.lease.release()
-        elif request.held:
+        elif request.waiting:
             self.scheduler.cancel(request.waiter)
             request.refusal = "left"
 
@@ -133,14 +133,14 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @invariant()
     def the_queue_holds_exactly_the_unanswered(self):
-        queue, held = self.scheduler.queue, sum(request.held for request in self.sent)
-        assert queue.count == sum(depth for *_, depth in queue.depths()) == held
-        assert held <= self.scheduler.policy.max_queue
+        queue, waiting = self.scheduler.queue, sum(request.waiting for request in self.sent)
+        assert queue.count == sum(depth for *_, depth in queue.depths()) == waiting
+        assert waiting <= self.scheduler.policy.max_queue
 
     def teardown(self):
         if hasattr(self, "harness"):
             self.harness.wait(10)
-            assert not any(request.held for request in self.sent)
+            assert not any(request.waiting for request in self.sent)
 
 
 TestSchedulerMachine = SchedulerMachine.TestCase
