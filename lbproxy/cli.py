@@ -1,18 +1,18 @@
 """The `lbproxy` command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 from lbproxy import __version__
-from lbproxy.commands import check, demo, serve, simulate
 from lbproxy.settings import SettingsError
 
 _COMMANDS = {
-    "serve": (serve, "run the proxy"),
-    "demo": (demo, "try it out, with simulated backends and a little traffic"),
-    "check": (check, "validate the settings, probe each backend and give advice"),
-    "simulate": (simulate, "compare strategies and settings offline"),
+    "serve": "run the proxy",
+    "demo": "try it out, with simulated backends and a little traffic",
+    "check": "validate the settings, probe each backend and give advice",
+    "simulate": "compare strategies and settings offline",
 }
 
 
@@ -22,14 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"lbproxy {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, (module, summary) in _COMMANDS.items():
+    argv = sys.argv[1:] if argv is None else argv
+    for name, summary in _COMMANDS.items():
         # Abbreviations would become part of the interface, and break when a flag is added.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        if name in argv[:1]:  # The proxy need not load the simulator.
+            module = importlib.import_module(f"lbproxy.commands.{name}")
+            module.add_arguments(command)
     args = parser.parse_args(argv)
     try:
-        return int(args.run(args))
+        return int(module.run(args))
     except SettingsError as error:
         print(*error.faults, sep="\n", file=sys.stderr)
         return 2

@@ -61,6 +61,61 @@ def test_a_malformed_dotenv_line_is_named_and_not_skipped(load, line):
         load(dotenv=f"A=1\n\n{line}\n")
 
 
+def test_a_stray_byte_spoils_no_other_line_and_is_refused_in_a_value(load):
+    settings, _ = load(dotenv=b"# caf\xe9\nLBPROXY_BACKENDS=a:1?model=caf\xc3\xa9")
+    assert settings.backends[0].options.models == ("café",)
+    with pytest.raises(SettingsError, match="TRACE_FILE: is not UTF-8"):
+        load(dotenv=b"LBPROXY_TRACE_FILE=caf\xe9")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "BACKENDS=http://a:1,\n  http://b:1",
+        "BACKENDS=a:1\nb:1?weight=2",
+        "BACKENDS=a:1 \\\nb:1 c:1",
+        "API_KEYS=one\nsk-two  # the second",
+    ],
+)
+def test_a_list_that_runs_on_to_the_next_line_is_refused(load, lines):
+    with pytest.raises(SettingsError, match=r"line 2 of \.env goes on with it"):
+        load(dotenv=f"LBPROXY_{lines}\n")
+
+
+def test_other_programs_lines_may_follow_a_list_and_a_repeat_gets_a_warning(load):
+    others = "HF_TOKEN\nset -a\nURL=http://c:1\n"
+    settings, warnings = load(dotenv=f"LBPROXY_BACKENDS=a:1\n{others}LBPROXY_BACKENDS=b:1")
+    assert [*map(str, settings.backends)] == ["http://b:1"]
+    assert warnings == ["LBPROXY_BACKENDS is set again on line 5 of .env, which wins"]
+
+
+@pytest.mark.parametrize("name", ["API_KEYS", "ADMIN_KEY", "BACKEND_API_KEY", "API_KEYS_FILE"])
+@pytest.mark.parametrize("value", ["${NOT_SET}", '"${NOT_SET:-}"', "sk-${EMPTY}"])
+def test_a_secret_that_expands_to_nothing_is_refused(load, name, value):
+    dotenv = f"EMPTY=\nLBPROXY_{name}={value}"
+    with pytest.raises(SettingsError, match=f"^LBPROXY_{name}: "):
+        load(dotenv=dotenv)
+    assert load({name.lower().removesuffix("_file"): "a-flag-wins"})[1] == []
+
+
+def test_a_secret_expands_and_an_empty_one_gets_a_warning(load):
+    settings, warnings = load(dotenv="KEY=one\nLBPROXY_API_KEYS=a:${KEY}", ADMIN_KEY="")
+    assert (settings.api_keys, settings.admin_key) == ({"one": "a"}, None)
+    assert warnings == ["LBPROXY_ADMIN_KEY is empty, which counts as not set"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "chat:k#1  # the support team; and others\ntwo\t#note",
+        "chat:k#1,# the support team\n  # more\ntwo,",
+        '# keys\n["chat:k#1",  # the support team\n "two"]',
+    ],
+)
+def test_a_comment_among_keys_is_a_comment(text):
+    assert Settings.from_values({"api_keys": text}).api_keys == {"k#1": "chat", "two": None}
+
+
 def test_secrets_come_from_files(load):
     Path("keys").write_text("# callers\nacme:one\r\ntwo\n")
     Path("admin").write_text("boss\n")
@@ -98,7 +153,11 @@ def test_spellings(name, spellings, value):
         *[("backends", text) for text in ("vllm", "ftp://a", "a:99999", "a:1?weight=0", '["a:1"')],
         *[("backends", text) for text in ("a:1?wieght=2", "k8s://ns:80", "a:1?ranks=1.5")],
         ("backends", "http://user:secret@a:1"),
-        ("api_keys", "a:secret,b:secret"),
+        *[("api_keys", text) for text in ("a:secret,b:secret", "a:secret;b:two", "secret;two")],
+        *[("api_keys", f"a:secret{note} the team") for note in ("#", " //", " --", " ;")],
+        *[("api_keys", text) for text in ("chat = secret", "chat:$CHAT_KEY", "# secret")],
+        *[("admin_key", text) for text in ("${KEY}", "$(KEY)")],
+        *[(name, "10.000") for name in ("max_queue", "prefill_budget", "max_body_size")],
         ("admin_key", "secret key"),
         ("redis_url", "secret@host"),
         ("max_body_size", "2GiB"),
@@ -122,6 +181,7 @@ def test_a_bad_value_is_one_line_that_names_its_variable_and_no_secret(name, tex
     [
         "[::1]:8000,https://B.test/x",
         " http://[0:0::1]:8000/v1/ \n https://b.test:443/x/v1, [::1]:8000/ ,",
+        "[::1]:8000;https://b.test/x;",
         '["[::1]:8000", "https://b.test/x/"]',
     ],
 )
@@ -147,7 +207,8 @@ def test_a_bad_line_in_a_backend_file_is_named(tmp_path):
     ("text", "fault"),
     [
         ("version = 2", "reads only version = 1"),
-        ("[tenants.a]\nwieght = 2", "tenants.a.wieght"),
+        ("[tenants.a]\nwieght = 2", "tenants.a: 'wieght' is none of weight, best_priority"),
+        ("[tenant.a]", "FILE: 'tenant' is none of version, tenants"),
         ("[tenants.a]\nweight = 0", "tenants.a.weight"),
         ("[tenants.a]\nweight = 1,5", "line 2"),
     ],

@@ -60,14 +60,16 @@ async def _survey(settings: Settings) -> tuple[list[Finding], list[str]]:
     for source in settings.backends:
         try:
             async with asyncio.timeout(TIMEOUT), contextlib.aclosing(listings(source, 1)) as lists:
-                for target in await anext(lists):
+                if not (listed := await anext(lists)):
+                    faults.append(f"{source}: lists no backend. Check its names and its port.")
+                for target in listed:
                     targets.setdefault(target.endpoint.url, target)
         except Exception as error:
             faults.append(f"{source}: cannot be read: {str(error) or 'no answer'}")
-    pool, limit = (
-        Pool(settings.connect_timeout, settings.backend_ca_file),
-        asyncio.Semaphore(_AT_ONCE),
-    )
+    if settings.redis_url and (fault := await _try_redis(settings.redis_url)):
+        faults.append(fault)
+    pool = Pool(settings.connect_timeout, settings.backend_ca_file)
+    limit = asyncio.Semaphore(_AT_ONCE)
 
     async def examine(target: Target) -> Finding:
         async with limit:
@@ -76,6 +78,18 @@ async def _survey(settings: Settings) -> tuple[list[Finding], list[str]]:
     findings = await asyncio.gather(*map(examine, targets.values()))
     pool.close()
     return findings, faults
+
+
+async def _try_redis(url: str) -> str | None:
+    from lbproxy.core.replicas import connect, one_way_warning  # The redis package is optional.
+
+    try:
+        redis, channel = connect(url)
+        async with asyncio.timeout(TIMEOUT), redis:
+            await redis.publish(channel, b"")  # Replicas skip what they cannot read.
+            return await one_way_warning(redis)
+    except Exception as error:
+        return f"Redis cannot be used: {str(error) or 'no answer'}"
 
 
 async def _examine(target: Target, pool: Pool, key: bytes) -> Finding:
@@ -160,5 +174,8 @@ def _settings_advice(s: Settings) -> Iterator[str]:
         yield "LBPROXY_REQUEST_TIMEOUT ends a request before LBPROXY_NO_BACKEND_WAIT does."
     if 0 < s.request_timeout <= s.stall_timeout:
         yield "LBPROXY_REQUEST_TIMEOUT ends requests before LBPROXY_STALL_TIMEOUT can move them."
+    if s.api_keys:
+        for name in sorted((s.tenants_file or {}).keys() - {*s.api_keys.values(), "default"}):
+            yield f"The tenants file has {name!r}, but no key in LBPROXY_API_KEYS is that tenant's."
     if s.host not in ("127.0.0.1", "::1", "localhost") and not s.api_keys:
         yield f"The proxy listens on {s.host} and LBPROXY_API_KEYS is not set."

@@ -7,10 +7,13 @@ it. Each update carries the sender's whole load, so a lost one is made good by t
 import asyncio
 import contextlib
 import logging
+import ssl
 import uuid
 from collections import deque
+from typing import Annotated
 
 import msgspec
+from redis import VERSION, ResponseError
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -31,21 +34,47 @@ EXPIRY_SECONDS = 2.0
 RECONNECT_SECONDS = 0.5
 MAX_UNSENT = 2000
 
-Loads = dict[str, tuple[int, int]]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
+Loads = dict[str, tuple[_Count, _Count]]
 """Open requests and pending tokens, by backend name."""
 
 
 class Placement(msgspec.Struct, array_like=True, gc=False):
     backend: str
-    tokens: int
+    tokens: _Count
     blocks: list[int]
-    block_ends: list[int]
+    block_ends: list[_Count]
 
 
 class Update(msgspec.Struct):
     replica: str
     loads: Loads
     placements: list[Placement]
+
+
+def connect(url: str) -> tuple[Redis, str]:
+    """Return a client, and the deployment's channel."""
+    redis = Redis.from_url(
+        url,
+        socket_timeout=EXPIRY_SECONDS,
+        socket_connect_timeout=EXPIRY_SECONDS,
+        retry=Retry(NoBackoff(), 0),
+    )
+    options = redis.connection_pool.connection_kwargs
+    if url.startswith("rediss:"):
+        options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
+        if "ssl_ca_certs" in options and VERSION >= (7,):  # A plain private CA does not pass it.
+            options["ssl_exclude_verify_flags"] = [ssl.VERIFY_X509_STRICT]
+    # The database number keeps deployments apart. Channels ignore it, and a cluster has only 0.
+    return redis, f"{CHANNEL}:{options.pop('db', 0)}"
+
+
+async def one_way_warning(redis: Redis) -> str | None:
+    with contextlib.suppress(ResponseError):  # A managed Redis may forbid INFO.
+        info = await redis.info()
+        if info.get("role") == "slave" and not info.get("cluster_enabled"):
+            return "Redis is a read replica, which passes nothing on to its primary. Name that."
+    return None
 
 
 class Replicas:
@@ -57,6 +86,7 @@ class Replicas:
         self._news = asyncio.Event()
         self._peers: dict[str, tuple[float, Loads]] = {}
         self._connected: bool | None = None
+        fleet.scheduler.peers = 0
 
     def placed(self, prompt: Prompt, lease: Lease, after: Outcome | None) -> None:
         if prompt.blocks:
@@ -80,16 +110,11 @@ class Replicas:
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def _exchange(self) -> None:
-        redis = Redis.from_url(
-            self._url,
-            socket_timeout=EXPIRY_SECONDS,
-            socket_connect_timeout=EXPIRY_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-        )
-        # Channels ignore the database number, with which operators keep deployments apart.
-        channel = f"{CHANNEL}:{redis.connection_pool.connection_kwargs.get('db', 0)}"
+        redis, channel = connect(self._url)
         async with redis, redis.pubsub() as subscription, asyncio.TaskGroup() as tasks:
             await subscription.subscribe(channel)
+            if warning := await one_way_warning(redis):
+                log.warning(warning)
             tasks.create_task(self._publish(redis, channel))
             while True:
                 # Our own heartbeat comes back, so silence means a dead connection.
@@ -132,8 +157,9 @@ class Replicas:
         self._apply(before | update.loads)
         for placement in update.placements:
             member = self._fleet.by_name.get(placement.backend)
-            if member and len(placement.blocks) == len(placement.block_ends):
-                prompt = Prompt(None, placement.tokens, placement.blocks, placement.block_ends)
+            ends = placement.block_ends
+            if member and len(placement.blocks) == len(ends) and ends == sorted(ends):
+                prompt = Prompt(None, placement.tokens, placement.blocks, ends)
                 self._fleet.scheduler.note_peer_placement(prompt, member.backend)
 
     def _expire_peers(self) -> None:
@@ -143,6 +169,7 @@ class Replicas:
                 self._apply(loads)
 
     def _apply(self, changed: Loads) -> None:
+        self._fleet.scheduler.peers = len(self._peers)
         for name in changed:
             if member := self._fleet.by_name.get(name):
                 requests = tokens = 0

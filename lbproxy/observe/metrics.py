@@ -46,6 +46,8 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     for model, tenant, depth in fleet.scheduler.queue.depths():
         depths[recorder.labels(model, tenant)] += depth
     yield _family("queue_depth", "Requests waiting in the proxy.", "model tenant", depths)
+    if (peers := fleet.scheduler.peers) is not None:
+        yield _family("peers", "Other replicas heard through Redis.", "", {(): peers})
     yield _family("requests_total", "Finished requests.", "route model status", recorder.requests)
     yield _family("errors_total", "Requests that ended in an error.", "error", recorder.errors)
     yield _family("route_decisions_total", "Choices of a backend.", "reason", recorder.decisions)

@@ -41,6 +41,7 @@ class Scheduler:
         self._clock, self._order = clock, order or FirstCome()
         self._rota, self._rota_version = Rota(), 0
         self._serving = False
+        self.peers: int | None = None  # The replicas that report their load, if any could.
 
     def add(self, backends: Collection[Backend]) -> None:
         """Put backends on the ring, with points for their present weights."""

@@ -1,17 +1,15 @@
 """Gathers settings: a flag wins over the environment, and that over `.env`."""
 
 import difflib
-import io
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from dotenv import dotenv_values
-from dotenv.parser import parse_stream
+from pydantic_settings import BaseSettings, DotEnvSettingsSource, InitSettingsSource
 
+from lbproxy.settings.dotenv import read_dotenv
 from lbproxy.settings.schema import PREFIX, SECRETS, Settings, SettingsError
-from lbproxy.textfile import read_text
 
 _NAMES = (*Settings.model_fields, *(f"{name}_file" for name in SECRETS))
 # Kubernetes adds these for every Service whose name starts with "lbproxy".
@@ -26,13 +24,27 @@ def load_settings(
     """Return the settings and any warnings, or raise `SettingsError` with every fault."""
     faults: list[str] = []
     warnings: list[str] = []
-    given: dict[str, str] = {}
-    as_variables = {PREFIX + name: value for name, value in flags.items()}
-    for variables in (_read_dotenv(Path(".env"), faults), os.environ, as_variables):
-        layer = _ours(variables, warnings)
-        given |= _with_secrets_read(layer, faults)
-    if needs_backends and not given.get("backends", "").strip("[], ") and "admin_key" not in given:
+
+    class DotEnv(DotEnvSettingsSource):
+        def _read_env_file(self, file_path: Path) -> Mapping[str, str | None]:
+            return read_dotenv(file_path, faults, warnings)
+
+    class Layers(BaseSettings, extra="allow"):
+        @classmethod
+        def settings_customise_sources(cls, *_: Any, **sources: Any) -> Any:
+            layers = (
+                {PREFIX + name: value for name, value in flags.items()},
+                sources["env_settings"].env_vars,
+                DotEnv(cls, env_file=".env").env_vars,
+            )
+            return tuple(InitSettingsSource(cls, _ours(layer, warnings)) for layer in layers)
+
+    given = Layers().model_dump(exclude_none=True)
+    has_admin = given.keys() & {"admin_key", "admin_key_file"}
+    if needs_backends and not given.get("backends", "").strip("[],; ") and not has_admin:
         faults.append(f"{PREFIX}BACKENDS: required, for example http://vllm-1:8000,vllm-2:8000")
+    for name in (name for name, value in given.items() if "\ufffd" in value):
+        faults.append(f"{PREFIX}{name.upper()}: is not UTF-8; save .env as that")
     try:
         settings = Settings.from_values(given)
     except SettingsError as error:
@@ -42,62 +54,26 @@ def load_settings(
     return settings, warnings
 
 
-def _read_dotenv(path: Path, faults: list[str]) -> Mapping[str, str | None]:
-    if not path.is_file():
-        return {}
-    try:
-        text = read_text(path).replace("\xa0", " ")
-    except (OSError, ValueError) as error:
-        faults.append(f"{path}: cannot be read: {error}")
-        return {}
-    sound = []
-    for binding in parse_stream(io.StringIO(text)):
-        line = binding.original.string
-        if not binding.error and (binding.key is None or binding.value is not None):
-            sound.append(line)
-        elif name := re.search(rf"{PREFIX}\w+", line, re.IGNORECASE):
-            number = binding.original.line + line[: name.start()].count("\n")
-            faults.append(f"{name[0].upper()}: line {number} of {path} is not NAME=value")
-    return dotenv_values(stream=io.StringIO("".join(sound)))
-
-
-def _ours(variables: Mapping[str, str | None], warnings: list[str]) -> dict[str, str]:
-    layer = {}
+def _ours(variables: Mapping[str, str | None], warnings: list[str]) -> dict[str, str | None]:
+    """The one filter that every layer passes."""
+    layer: dict[str, str | None] = {}
     for variable, value in variables.items():
-        if not variable.upper().startswith(PREFIX):
+        if not (variable := variable.upper()).startswith(PREFIX):
             continue
         name, value = variable[len(PREFIX) :].lower(), (value or "").strip()
         if len(value) > 1 and value[0] + value[-1] in _QUOTES and value[0] not in value[1:-1]:
             value = value[1:-1].strip()  # `docker run --env-file` keeps them.
-        if not value or _SERVICE_LINK.fullmatch(name):
+        secret = name.removesuffix("_file")
+        if not value and secret in SECRETS:
+            warnings.append(f"{variable} is empty, which counts as not set")
+        is_address = name.endswith(("host", "port")) and _SERVICE_ADDRESS.match(value)
+        if not value or is_address or _SERVICE_LINK.fullmatch(name):
             continue
-        if name.endswith(("host", "port")) and _SERVICE_ADDRESS.match(value):
-            continue
+        if secret in SECRETS:  # Either form hides both in the layers below.
+            layer = {secret: None, f"{secret}_file": None} | layer
         if name in _NAMES:
             layer[name] = value
         else:
-            nearest = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0)[0]
-            warnings.append(
-                f"{variable} is not a setting; the nearest is {PREFIX}{nearest.upper()}"
-            )
-    return layer
-
-
-def _with_secrets_read(layer: dict[str, str], faults: list[str]) -> dict[str, str]:
-    for name in SECRETS:
-        if (path := layer.pop(f"{name}_file", None)) is None:
-            continue
-        variable = f"{PREFIX}{name.upper()}"
-        if name in layer:
-            faults.append(f"{variable}_FILE: set either this or {variable}, not both")
-            continue
-        try:
-            secret = read_text(Path(path)).strip()
-        except (OSError, ValueError) as error:
-            faults.append(f"{variable}_FILE: cannot be read: {error}")
-            continue
-        if secret:
-            layer[name] = secret
-        else:  # Taking it as unset would leave the proxy open.
-            faults.append(f"{variable}_FILE: {path} is empty")
+            nearest = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0)[0].upper()
+            warnings.append(f"{variable} is not a setting; the nearest is {PREFIX}{nearest}")
     return layer

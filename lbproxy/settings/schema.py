@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, FilePath, PlainValidator, ValidationError
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, Field, FilePath, PlainValidator, ValidationError
 
 from lbproxy.fleet.sources.addresses import Source
 from lbproxy.routing.order import ORDERS
@@ -14,13 +13,15 @@ from lbproxy.routing.policy import Policy
 from lbproxy.routing.strategies import ADAPTIVE_LOAD_SLACK, CACHE_BLIND, STRATEGIES
 from lbproxy.settings import values
 from lbproxy.settings.tenants import Tenant, read_tenants
+from lbproxy.textfile import read_text
 
 PREFIX = "LBPROXY_"
 SECRETS = ("api_keys", "backend_api_key", "admin_key", "redis_url")
 
 Seconds = Annotated[float, BeforeValidator(values.duration)]
 Bytes = Annotated[int, BeforeValidator(values.size)]
-Limit = Annotated[int, BeforeValidator(values.zero_if_off)]
+Count = Annotated[int, BeforeValidator(values.count)]
+Limit = Annotated[Count, BeforeValidator(values.zero_if_off)]
 Secret = Annotated[str | None, PlainValidator(values.secret)]
 
 
@@ -35,21 +36,15 @@ def _setting(default: Any, meaning: str, shown: str | None = None, **limits: Any
     return Field(default, description=meaning, title=shown or str(default), **limits)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        validate_default=False,
-        allow_inf_nan=False,
-        frozen=True,
-    )
-
+class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     backends: Annotated[tuple[Source, ...], PlainValidator(values.sources)] = _setting(
         (),
         "Backends or their sources, separated by commas, spaces or newlines, or as a JSON array.",
         "required unless `ADMIN_KEY` is set",
     )
     host: str = _setting("127.0.0.1", "The address to listen on.")
-    port: int = _setting(8080, "The port to listen on.", ge=0, le=65535)
-    workers: int = _setting(1, "Processes that relay traffic behind the one port.", ge=1, le=256)
+    port: Count = _setting(8080, "The port to listen on.", ge=0, le=65535)
+    workers: Count = _setting(1, "Processes that relay traffic behind the one port.", ge=1, le=256)
 
     strategy: Annotated[str, PlainValidator(values.choice(STRATEGIES, "choose"))] = _setting(
         "adaptive",
@@ -66,8 +61,8 @@ class Settings(BaseSettings):
         f"`{ADAPTIVE_LOAD_SLACK}` under `adaptive`, else `0`",
         ge=0,
     )
-    replication: int = _setting(256, "Ring points per backend of weight 1.", ge=1, le=10_000)
-    prefix_char_length: int = _setting(
+    replication: Count = _setting(256, "Ring points per backend of weight 1.", ge=1, le=10_000)
+    prefix_char_length: Count = _setting(
         256, "Characters of the first user turn in the key of `prefix-hash`.", ge=0
     )
 
@@ -80,7 +75,7 @@ class Settings(BaseSettings):
     prefill_delay_factor: Annotated[float, BeforeValidator(values.zero_if_off)] = _setting(
         0, "The pause between a decoding backend's prompt batches, as a share of its last prefill."
     )
-    max_queue: int = _setting(10_000, "Requests that may wait; more get 429.", ge=0)
+    max_queue: Count = _setting(10_000, "Requests that may wait; more get 429.", ge=0)
     queue_timeout: Seconds = _setting(60, "How long a request may wait before it gets 503.", gt=0)
     queue_order: Annotated[str, PlainValidator(values.choice(ORDERS, "place"))] = _setting(
         "first-come", "The order within a tenant. Also `shortest-first` or `package.module:Class`."
@@ -159,25 +154,21 @@ class Settings(BaseSettings):
     )
 
     @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        *others: PydanticBaseSettingsSource,
-        **named: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)  # `load_settings` layers the sources, and cleans each first.
-
-    @classmethod
     def from_values(cls, given: Mapping[str, Any]) -> Self:
         """Validate values given by field name, whatever the environment holds."""
+        given, faults = dict(given), []
+        for name in SECRETS:
+            try:
+                if path := given.pop(f"{name}_file", None):
+                    given[name] = _read_secret(Path(path), also_given=name in given)
+            except (OSError, ValueError) as error:
+                faults.append(f"{PREFIX}{name.upper()}_FILE: {error}")
         try:
             settings = cls(**given)
+            faults += settings._conflicts()
         except ValidationError as error:
-            raise SettingsError(
-                [line for each in error.errors() for line in _faults(each)]
-            ) from None
-        if faults := settings._conflicts():
+            faults += [line for each in error.errors() for line in _faults(each)]
+        if faults:
             raise SettingsError(faults)
         return settings
 
@@ -216,6 +207,14 @@ class Settings(BaseSettings):
             no_backend_wait=self.no_backend_wait,
             waits_for_cache=self.strategy not in CACHE_BLIND,
         )
+
+
+def _read_secret(path: Path, *, also_given: bool) -> str:
+    if also_given:
+        raise ValueError("set either this or the variable without _FILE, not both")
+    if not (secret := read_text(path).strip()):  # Taking it as unset would leave the proxy open.
+        raise ValueError(f"{path} is empty")
+    return secret
 
 
 def _faults(error: Mapping[str, Any]) -> list[str]:

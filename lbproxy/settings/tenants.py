@@ -4,23 +4,28 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from lbproxy.textfile import read_text
 
 FORMAT_VERSION = 1
 
 
-class Tenant(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+class _Table(BaseModel, frozen=True, allow_inf_nan=False):
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, table: Any) -> Any:
+        if isinstance(table, dict) and (unknown := table.keys() - cls.model_fields.keys()):
+            raise ValueError(f"{min(unknown)!r} is none of {', '.join(cls.model_fields)}")
+        return table
 
+
+class Tenant(_Table, frozen=True):
     weight: float = Field(1, gt=0)
     best_priority: int = Field(0, ge=-(2**31), lt=2**31)
 
 
-class _TenantsFile(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _TenantsFile(_Table, frozen=True):
     version: int = FORMAT_VERSION
     tenants: dict[str, Tenant] = {}
 
@@ -39,4 +44,4 @@ def read_tenants(value: Any) -> dict[str, Tenant]:
         raise ValueError(f"not valid TOML: {error}") from None
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
-        raise ValueError("; ".join(faults)) from None
+        raise ValueError("; ".join(faults).replace("value error, ", "").lstrip(": ")) from None

@@ -24,6 +24,8 @@ _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
 }
 _OFF = ("off", "none", "no", "false")
 _PRINTABLE = re.compile(r"[!-~]+")
+_VARIABLE = re.compile(r"\$\{\w+(:-)?\}|^\$\(?[A-Z][A-Z_]+\d?\)?$")
+_COMMENT = re.compile(r"(?m)((?<!\S)#|(?<=,)#(?!\S)).*")
 
 
 def duration(value: Any) -> float:
@@ -36,10 +38,16 @@ def duration(value: Any) -> float:
 
 
 def size(value: Any) -> int:
-    match = _QUANTITY.fullmatch(str(value).lower())
+    match = _QUANTITY.fullmatch(str(count(value)).lower())
     if not match or match[2] not in _BYTES:
         raise ValueError("expected bytes, or a size such as 64MiB")
     return int(float(match[1]) * _BYTES[match[2]])
+
+
+def count(value: Any) -> Any:
+    if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", str(value)):
+        raise ValueError("expected a whole number, without a thousands separator")
+    return value
 
 
 def zero_if_off(value: Any) -> Any:
@@ -102,8 +110,14 @@ def routes(value: Any) -> tuple[str, ...]:
     return words(value)
 
 
+def _expanded(value: str) -> str:
+    if _VARIABLE.search(value):
+        raise ValueError("names a variable that is empty, not set or not expanded")
+    return value
+
+
 def secret(value: Any) -> str:
-    if not _PRINTABLE.fullmatch(value):
+    if not _PRINTABLE.fullmatch(_expanded(value)):
         raise ValueError("a key must be printable ASCII, without spaces")
     return str(value)
 
@@ -111,7 +125,13 @@ def secret(value: Any) -> str:
 def api_keys(value: Any) -> dict[str, str | None]:
     """Map each key to its tenant."""
     keys: dict[str, str | None] = {}
-    for number, entry in enumerate(words(re.sub(r"(?m)^\s*#.*$", "", value)), 1):
+    text = _expanded(_COMMENT.sub("", value).strip())
+    if ";" in text and not text.startswith("["):
+        raise ValueError("holds a `;`: separate keys with commas, or give them as a JSON array")
+    # Each word after such a mark would be a key.
+    if re.search(r"((?<!\S)([-=|:*]+|//)|#)[ \t]+[^\s,]", text):
+        raise ValueError("holds a note or a stray mark: a comment starts with ` #`")
+    for number, entry in enumerate(words(text), 1):
         tenant, colon, key = entry.partition(":")
         if colon and not (tenant and key):
             raise ValueError(f"entry {number} should be key or tenant:key")
@@ -124,7 +144,7 @@ def api_keys(value: Any) -> dict[str, str | None]:
 
 
 def redis_url(value: Any) -> str:
-    if not re.match(r"(rediss?|unix)://", value):
+    if not re.match(r"(rediss?|unix)://", _expanded(value)):
         raise ValueError("expected a URL such as redis://host:6379/0")
     try:
         from redis.asyncio.connection import parse_url

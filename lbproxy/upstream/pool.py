@@ -96,6 +96,7 @@ class Pool:
             self._tls = ssl.create_default_context()
             if self._ca_file:
                 self._tls.load_verify_locations(self._ca_file)
+                self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Few private CAs pass it.
         return self._tls
 
     async def fetch(

@@ -14,7 +14,9 @@ async def test_a_sound_fleet_gets_a_table_and_no_advice(lab, lbproxy):
     assert "\n- " not in run.stdout
 
 
-async def test_each_kind_of_trouble_gets_advice(lab, lbproxy):
+async def test_each_kind_of_trouble_gets_advice(lab, lbproxy, tmp_path):
+    (tmp_path / "tenants").write_text("[tenants.chat]\n[tenants.caht]\n[tenants.default]")
+    (tmp_path / "empty").touch()
     uncached, locked, odd = (
         await lab.backend(),
         await lab.backend(),
@@ -25,6 +27,8 @@ async def test_each_kind_of_trouble_gets_advice(lab, lbproxy):
     locked.key = "right"
     run = await lbproxy(
         *("check", "--backends", uncached.url, locked.url, odd.url, dead.url, "file://missing"),
+        *("file://empty", "--tenants-file", "tenants", "--api-keys", "chat:one"),
+        *("--redis-url", f"redis://127.0.0.1:{dead.port}"),
         *("--backend-api-key", "wrong", "--max-backend-inflight", "1", "--max-queue", "0"),
     )
     assert run.code == 0
@@ -35,11 +39,20 @@ async def test_each_kind_of_trouble_gets_advice(lab, lbproxy):
         "file://missing: cannot be read",
         "only 1 of 2 backends serve n",
         "MAX_QUEUE is 0",
+        "file://empty: lists no backend",
+        "Redis cannot be used",
     ):
         assert re.search(advice, run.stdout), advice
+    assert re.findall(r"tenants file has '(\w+)'", run.stdout) == ["caht"]
 
 
 async def test_no_usable_backend_exits_1_and_bad_settings_2(lab, lbproxy):
     dead = await lab.backend(started=False)
     assert (await lbproxy("check", LBPROXY_BACKENDS=dead.url)).code == 1
     assert (await lbproxy("check", LBPROXY_BACKENDS="ftp://x")).code == 2
+
+
+async def test_serving_does_not_load_the_simulator(lbproxy):
+    loaded = (await lbproxy("serve", "--help", PYTHONPROFILEIMPORTTIME="1")).stderr
+    assert "lbproxy.app" in loaded
+    assert "lbproxy.sim" not in loaded

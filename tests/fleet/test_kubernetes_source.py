@@ -9,7 +9,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from lbproxy.fleet.sources import kubernetes
+from lbproxy.fleet.sources import discovery, kubernetes
 from lbproxy.fleet.sources.addresses import parse_source
 from tests.support.backend import DONE, TOKEN, answer, hold
 from tests.support.lab import chat, until
@@ -23,6 +23,7 @@ class FakeApi:
     def __init__(self):
         self.slices, self.watches = {}, []
         self.status, self.refusals, self.silent = 200, 0, False
+        self.headers = {}
 
     def put(self, name, address, ports, **conditions):
         self.slices[name] = {
@@ -42,7 +43,7 @@ class FakeApi:
     async def handle(self, request):
         if self.status != 200:
             self.refusals += 1
-            return web.Response(status=self.status)
+            return web.Response(status=self.status, headers=self.headers)
         if "watch" not in request.query:
             items = list(self.slices.values())
             return web.json_response({"metadata": {"resourceVersion": "1"}, "items": items})
@@ -142,8 +143,32 @@ async def test_the_proxy_starts_before_the_api_server(api, lab):
     assert await proxy.where() == backend.url
 
 
-async def listed(port):
-    source = parse_source(f"k8s://inference/vllm:{port}")
+async def test_a_busy_api_server_is_asked_ever_more_slowly(api, monkeypatch):
+    api.status, api.headers = 429, {"Retry-After": "4"}
+    with pytest.raises(kubernetes.Refused) as refusal:
+        await listed("http")
+    outage, pauses = discovery._Outage(parse_source(SOURCE), 1), asyncio.Queue()
+    with monkeypatch.context() as patch:
+        patch.setattr(asyncio, "sleep", pauses.put)
+        for _ in range(5):
+            await outage.wait_after(refusal.value)
+            outage.note_success()  # As when it can be listed, but not watched.
+    for least in (4, 8, 16, 30, 30):
+        assert least <= pauses.get_nowait() <= least * 1.2
+
+
+async def test_a_port_that_a_sidecar_names_is_found(api):
+    sidecar = {"restartPolicy": "Always", "ports": [{"name": "http", "containerPort": 8443}]}
+    api.slices["pod"] = {
+        "metadata": {"name": "pod"},
+        "spec": {"initContainers": [sidecar], "containers": [{}]},
+        "status": {"podIP": "192.0.2.1", "conditions": [{"type": "Ready", "status": "True"}]},
+    }
+    assert await listed("http?selector=a", service="") == ["http://192.0.2.1:8443"]
+
+
+async def listed(port, service="/vllm"):
+    source = parse_source(f"k8s://inference{service}:{port}")
     async with contextlib.aclosing(kubernetes.watch_kubernetes(source)) as watch:
         return [str(target) for target in await anext(watch)]
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import socket
 
@@ -6,6 +7,7 @@ import pytest
 
 from lbproxy.fleet.pacer import Pacer
 from lbproxy.fleet.sources import discovery
+from lbproxy.fleet.sources.addresses import parse_source, parse_target
 from tests.support.backend import DONE, TOKEN, answer, hold
 from tests.support.lab import chat, until
 
@@ -63,6 +65,15 @@ async def test_dns_gives_a_backend_per_address_and_a_failure_keeps_them(lab, mon
     addresses.clear()
     await until(lambda: "no such name" in caplog.text)
     assert await proxy.where() == first.url
+
+
+async def test_a_name_with_a_and_aaaa_records_counts_once(monkeypatch):
+    async def look_up(source):
+        return [parse_target("[2001:db8::1]:80"), parse_target("192.0.2.1:80")]
+
+    monkeypatch.setattr(discovery, "_look_up", look_up)
+    async with contextlib.aclosing(discovery.listings(parse_source("dns+http://a"), 1)) as lists:
+        assert [*map(str, await anext(lists))] == ["http://192.0.2.1"]
 
 
 async def test_a_backend_that_leaves_and_rejoins_keeps_its_streams_and_its_count(lab):

@@ -1,10 +1,15 @@
 import asyncio
 import contextlib
+import socket
 
+import msgspec
 import pytest
 
+from lbproxy.commands.check import _try_redis
+from lbproxy.core.replicas import connect
 from tests.support.backend import answer, hold
 from tests.support.lab import chat, until
+from tests.support.tls import plain_authority
 
 pytestmark = pytest.mark.services
 
@@ -13,9 +18,11 @@ class RedisServer:
     def __init__(self, path):
         self._path, self.url = path, f"unix://{path}"
 
-    async def start(self):
+    async def start(self, *more):
         options = ("--port", "0", "--unixsocket", self._path, "--save", "", "--loglevel", "warning")
-        self.process = await asyncio.create_subprocess_exec("redis-server", *options)
+        self.process = await asyncio.create_subprocess_exec(
+            "redis-server", *options, *more, cwd=self._path.parent
+        )
 
     async def kill(self):
         with contextlib.suppress(ProcessLookupError):
@@ -60,8 +67,10 @@ async def test_a_silent_replicas_load_expires(lab, redis):
     one, two = [await replica(lab, backends, redis) for _ in range(2)]
     call = one.begin()
     await two.reaches("backend_load", 1)
+    assert await two.metric("peers") == 1
     one.process.kill()
     await two.reaches("backend_load", 0)
+    assert await two.metric("peers") == 0
     await asyncio.gather(call, return_exceptions=True)
 
 
@@ -86,3 +95,55 @@ async def test_killing_redis_under_load_fails_no_request_and_replicas_rejoin(lab
     await clients
     assert set(statuses) == {200}
     assert not any("Traceback" in proxy.log for proxy in proxies)
+
+
+async def test_a_peers_impossible_load_is_ignored(lab, redis):
+    backend = await lab.backend()
+    proxy = await replica(lab, [backend], redis)
+    client, channel = connect(redis.url)
+    async with client:
+        for peer, load in (("odd", (-5, 0)), ("odder", (1, -9)), ("sound", (7, 0))):
+            update = {"replica": peer, "loads": {backend.url: load}, "placements": []}
+            await client.publish(channel, msgspec.msgpack.encode(update))
+    await proxy.reaches("backend_load", 7)
+    assert (await proxy.metric("peers"), await proxy.where()) == (1, backend.url)
+
+
+async def test_a_read_replica_gets_a_warning(lab, redis):
+    nobody = await lab.backend(started=False)
+    await redis.kill()
+    await redis.start("--replicaof", "127.0.0.1", str(nobody.port))
+    assert "read replica" in (await replica(lab, [await lab.backend()], redis)).log
+    assert "read replica" in await _try_redis(redis.url)
+
+
+async def test_a_cluster_works_with_any_database_number(lab, redis):
+    await redis.kill()
+    await redis.start(
+        "--bind", "127.0.0.1", "--cluster-enabled", "yes", "--cluster-port", str(unused_port())
+    )
+    redis.url += "?db=1"
+    backends = [await lab.backend()]
+    one, _ = [await replica(lab, backends, redis) for _ in range(2)]
+    await one.reaches("peers", 1)
+
+
+async def test_tls_takes_a_plain_private_ca_and_checks_the_name(redis, tmp_path):
+    authority, chain = plain_authority(tmp_path, "IP:127.0.0.1")
+    port = str(unused_port())
+    await redis.kill()
+    await redis.start(
+        *("--bind", "127.0.0.1", "--tls-port", port, "--tls-auth-clients", "no"),
+        *("--tls-cert-file", chain, "--tls-key-file", chain),
+    )
+
+    async def works():
+        return await _try_redis(f"rediss://127.0.0.1:{port}?ssl_ca_certs={authority}") is None
+
+    await until(works)
+    assert "mismatch" in await _try_redis(f"rediss://localhost:{port}?ssl_ca_certs={authority}")
+
+
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]

@@ -73,11 +73,16 @@ class KubernetesSource:
 Source = Target | FileSource | DnsSource | KubernetesSource
 
 
+def of_one_family(targets: list[Target]) -> list[Target]:
+    """A dual-stack pod is listed twice, which would split its load and its cache in two."""
+    return [target for target in targets if ":" not in target.endpoint.host] or targets
+
+
 def split_list(text: str) -> list[str]:
-    """Split a JSON array of strings, or text separated by commas, spaces or newlines."""
+    """Split a JSON array of strings, or text separated by commas, semicolons or white space."""
     text = text.translate(_INVISIBLE).strip()
     if not re.match(r"""\[\s*["'\]]""", text):  # `[::1]:8000` starts with a bracket too.
-        return [item.strip("\"'") for item in re.split(r"[\s,]+", text) if item.strip("\"'")]
+        return [item.strip("\"'") for item in re.split(r"[\s,;]+", text) if item.strip("\"'")]
     try:
         items = json.loads(text)
     except ValueError:
@@ -87,21 +92,19 @@ def split_list(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
-def parse_source(text: str) -> Source:
+def parse_source(text: str, defaults: Options | None = None) -> Source:
     """Raise ValueError with a message that names the text and its fault."""
     if "@" in text.partition("?")[0] and not text.startswith("file:"):
         raise ValueError("an address holds credentials; use LBPROXY_BACKEND_API_KEY instead")
     try:
-        return _parse(text, Options())
+        return _parse(text, defaults or Options())
     except ValueError as error:
         raise ValueError(f"{text!r}: {error}") from None
 
 
 def parse_target(text: str, defaults: Options | None = None) -> Target:
-    if not isinstance(parse_source(text), Target):
+    if not isinstance(target := parse_source(text, defaults), Target):
         raise ValueError(f"{text!r}: expected one backend, such as http://host:8000")
-    target = _parse(text, defaults or Options())
-    assert isinstance(target, Target)
     return target
 
 
@@ -121,6 +124,8 @@ def _parse_line(line: str, defaults: Options) -> tuple[Target, ...]:
 
 
 def _parse(text: str, defaults: Options) -> Source:
+    if "\ufffd" in text:
+        raise ValueError("is not UTF-8")
     parts = urlsplit(text if "://" in text else f"//{text}")
     query = parse_qsl(parts.query, keep_blank_values=True)
     if parts.scheme == "k8s":

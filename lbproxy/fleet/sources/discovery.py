@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
@@ -15,14 +16,16 @@ from lbproxy.fleet.sources.addresses import (
     KubernetesSource,
     Source,
     Target,
+    of_one_family,
     read_backend_file,
 )
-from lbproxy.fleet.sources.kubernetes import watch_kubernetes
+from lbproxy.fleet.sources.kubernetes import Refused, watch_kubernetes
 
 log = logging.getLogger(__name__)
 
 FIRST_LIST_SECONDS = 3.0
 _REWRITE_SECONDS = 0.1
+_MAX_BACKOFF_SECONDS = 30
 
 
 class Discovery:
@@ -53,11 +56,11 @@ class Discovery:
 
     async def _follow(self, source: Source, heard: asyncio.Future[None]) -> None:
         known: list[Target] | None = None
-        warned = _Warning(source, self._interval)
+        outage = _Outage(source, self._interval)
         while True:
             try:
                 async for targets in listings(source, self._interval):
-                    warned.note_success()
+                    outage.note_success()
                     if self._first is not None:
                         self._first[source] = targets
                     elif targets != known:
@@ -65,33 +68,38 @@ class Discovery:
                     known = targets
                     _resolve(heard)
             except Exception as error:  # Whatever went wrong, the source must be tried again.
-                warned.note_failure(error)
                 _resolve(heard)
-            await asyncio.sleep(self._interval)
+                await outage.wait_after(error)
 
 
-class _Warning:
-    """One warning for each outage, even of a source that can be listed but not watched."""
+class _Outage:
+    """One warning and one backoff, even for a source that can be listed but not watched."""
 
     def __init__(self, source: Source, interval: float) -> None:
-        self._source, self._calm_seconds = source, max(1.0, interval)
-        self._raised = False
+        self._source, self._interval = source, interval
+        self._pause = 0.0
         self._all_clear: asyncio.TimerHandle | None = None
 
-    def note_failure(self, error: Exception) -> None:
-        if not self._raised:
+    async def wait_after(self, error: Exception) -> None:
+        if not self._pause:
             cause = str(error) or type(error).__name__
             log.warning("Cannot read %s, so its last list stays: %s", self._source, cause)
         if self._all_clear:
             self._all_clear.cancel()
-        self._raised, self._all_clear = True, None
+        # Only the API server is burdened by being asked again.
+        longer = 2 * self._pause if isinstance(self._source, KubernetesSource) else 0
+        asked = error.seconds if isinstance(error, Refused) else 0
+        self._pause = max(self._interval, min(max(longer, asked), _MAX_BACKOFF_SECONDS))
+        self._all_clear = None
+        await asyncio.sleep(self._pause * random.uniform(1, 1.2))
 
     def note_success(self) -> None:
-        if self._raised and self._all_clear is None:
-            self._all_clear = asyncio.get_running_loop().call_later(self._calm_seconds, self._clear)
+        if self._pause and self._all_clear is None:
+            calm = max(1.0, self._interval)
+            self._all_clear = asyncio.get_running_loop().call_later(calm, self._clear)
 
     def _clear(self) -> None:
-        self._raised = False
+        self._pause = 0
         log.info("Source %s can be read again", self._source)
 
 
@@ -111,7 +119,7 @@ async def listings(source: Source, interval: float) -> AsyncGenerator[list[Targe
                     yield targets
         case DnsSource():
             while True:
-                yield await _look_up(source)
+                yield of_one_family(await _look_up(source))
                 await asyncio.sleep(interval)
         case FileSource():
             async for targets in _watch_file(source, interval):

@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from lbproxy.fleet.sources.addresses import KubernetesSource, Target
+from lbproxy.fleet.sources.addresses import KubernetesSource, Target, of_one_family
 from lbproxy.upstream.endpoint import Endpoint
 
 ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -23,6 +23,12 @@ Resource = dict[str, Any]
 
 class _Expired(Exception):
     """The server no longer has the version that the watch would start from."""
+
+
+class Refused(OSError):
+    def __init__(self, message: str, retry_after: str) -> None:
+        super().__init__(message)
+        self.seconds = int(retry_after) if retry_after.isdecimal() else 0
 
 
 async def watch_kubernetes(source: KubernetesSource) -> AsyncGenerator[list[Target], None]:
@@ -51,6 +57,7 @@ class _Api:
         server = Endpoint(host, int(os.environ.get("KUBERNETES_SERVICE_PORT", "443")), tls=True)
         self._account = Path(os.environ.get("KUBERNETES_SERVICE_ACCOUNT_DIR", ACCOUNT_FOLDER))
         self._tls = ssl.create_default_context(cafile=self._account / "ca.crt")
+        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Older clusters' CAs do not pass it.
         self._http, self._source = http, source
         if source.service:
             group, kind = "apis/discovery.k8s.io/v1", "endpointslices"
@@ -102,7 +109,8 @@ class _Api:
             if response.status == 410:
                 raise _Expired
             detail = " ".join((await response.text()).split())[:400]
-        raise OSError(f"the API server answers {response.status}: {detail}")
+        retry_after = response.headers.get("Retry-After", "")
+        raise Refused(f"the API server answers {response.status}: {detail}", retry_after)
 
 
 def _name(resource: Resource) -> str:
@@ -121,9 +129,7 @@ def _apply(source: KubernetesSource, event: Resource, known: dict[str, list[Targ
 
 
 def _merged(known: dict[str, list[Target]]) -> list[Target]:
-    targets = [target for name in sorted(known) for target in known[name]]
-    # A dual-stack Service lists each pod twice, which would split its load and its cache in two.
-    return [target for target in targets if ":" not in target.endpoint.host] or targets
+    return of_one_family([target for name in sorted(known) for target in known[name]])
 
 
 def _targets(source: KubernetesSource, resource: Resource) -> list[Target]:
@@ -150,7 +156,8 @@ def _pod_addresses(pod: Resource, wanted: str) -> Iterator[tuple[str, int]]:
         return
     named = {
         port.get("name"): port["containerPort"]
-        for container in pod.get("spec", {}).get("containers") or ()
+        for kind in ("initContainers", "containers")  # A sidecar is among the first.
+        for container in pod.get("spec", {}).get(kind) or ()
         for port in container.get("ports") or ()
     }
     if status.get("podIP") and (port := int(wanted) if wanted.isdecimal() else named.get(wanted)):
