@@ -28,6 +28,13 @@ BODIES = {
         b'{"name":{%b}},' % b",".join(b'"%d":0' % n for n in range(55_000, 0, -1)),
         540_000,
     ),
+    "6.6 MB of long floats, and NaN": (b"0.%b," % (b"1" * 90) * 999 + b"NaN,", 6_600_000),
+    "1 MB of long floats, and NaN": (b"0.%b," % (b"1" * 90) * 999 + b"NaN,", 1_000_000),
+    "1 MB of nested lists": (b"[[[[[[[[]]]]]]]],", 1_000_000),
+    "8 MB of lone surrogates": (b'"%b",' % (b"\\ud800" * 1000), 8_000_000),
+    "64 MiB of lone surrogates": (b'"%b",' % (b"\\ud800" * 1000), 67_000_000),
+    "24 MiB of one text with an emoji": (b'"%b\\ud83d\\ude00",' % (b"a" * 25_000_000), 25_000_020),
+    "24 MiB of escapes": (b'"%b",' % (b"\\u00e9\\n" * 1000), 25_000_000),
     "8 MB of escapes": (b'"%b",' % (b"\\u00e9\\n" * 1000), 8_300_000),
     "64 MiB of escapes": (b'"%b",' % (b"\\u00e9\\n" * 1000), 67_000_000),
 }

@@ -9,10 +9,9 @@ import gc
 import resource
 import socket
 import sys
-from collections.abc import Awaitable, Callable
 
 from lbproxy.background import keep_running
-from lbproxy.core.contract import Control, PageReply, PageRequest
+from lbproxy.core.contract import Core
 from lbproxy.core.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.discovery import Discovery
@@ -21,14 +20,11 @@ from lbproxy.observe.logs import RequestLog, configure_logging
 from lbproxy.observe.recorder import Recorder
 from lbproxy.observe.status import Status
 from lbproxy.observe.trace import TraceLog
-from lbproxy.proxy.access import Access, bearer_line
-from lbproxy.proxy.body import Bodies
-from lbproxy.proxy.client import Service
-from lbproxy.proxy.cors import Cors
-from lbproxy.proxy.forward import Forwarder
-from lbproxy.proxy.frontend import Frontend
-from lbproxy.proxy.routes import Routes
-from lbproxy.proxy.server import Server
+from lbproxy.proxy.access import bearer_line
+from lbproxy.proxy.attempt import Forwarder
+from lbproxy.proxy.body import Buffer
+from lbproxy.proxy.config import Config
+from lbproxy.proxy.handler import Handler
 from lbproxy.proxy.watch import Watch
 from lbproxy.routing.order import make_order
 from lbproxy.routing.scheduler import Scheduler
@@ -51,16 +47,17 @@ def prepare_process(settings: Settings) -> None:
         except (ValueError, OSError):
             continue
     sys.set_int_max_str_digits(640)  # Longer numbers in a body take quadratic time to read.
-    sys.setswitchinterval(
-        0.001
-    )  # The event loop waits this long for a thread, several times a turn.
+    # The event loop waits this long for a thread, several times a turn.
+    sys.setswitchinterval(0.001)
     # Requests leave little cyclic garbage, and every collection pauses every stream.
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000)
 
 
-class Core:
+class LocalCore:
+    responsive = True
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         tenants = settings.tenants_file or {}
@@ -85,7 +82,8 @@ class Core:
         self.dispatcher.observers.append(recorder)
         self._history = History(fleet, recorder)
         status = Status(fleet, recorder, self._history, settings.strategy)
-        self.site = Site(fleet, recorder, status, settings.prefix_char_length)
+        self.page = Site(fleet, recorder, status).page
+        self.ticket, self.report = self.dispatcher.ticket, self.dispatcher.report
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -114,46 +112,23 @@ def _open_trace(settings: Settings) -> TraceLog | None:
 
 
 class Relay:
-    def __init__(
-        self,
-        settings: Settings,
-        listener: socket.socket,
-        control: Control,
-        pages: Callable[[PageRequest], Awaitable[PageReply]],
-    ) -> None:
+    def __init__(self, settings: Settings, listener: socket.socket, core: Core) -> None:
         self._settings, self._listener = settings, listener
         self._pool = Pool(settings.connect_timeout, settings.backend_ca_file)
-        self._watch = Watch(control, settings.stall_timeout)
-        self.abandon = self._watch.abandon
-        tenants, limits = settings.tenants_file, None
-        if tenants is not None:
-            limits = {name: tenant.best_priority for name, tenant in tenants.items()}
-        buffer_size = max(settings.max_body_size, settings.max_buffer_size // settings.workers)
-        self._frontend = Frontend(
-            control=control,
-            pages=pages,
-            routes=Routes(settings.extra_routes),
-            access=Access(settings.api_keys, settings.backend_api_key, settings.admin_key, limits),
-            cors=Cors(settings.cors_origins) if settings.cors_origins else None,
-            bodies=Bodies(settings.max_body_size, buffer_size, settings.client_timeout),
-            forwarder=Forwarder(self._pool, self._watch, settings.hide_placement),
-            prefix_chars=settings.prefix_char_length,
-            request_timeout=settings.request_timeout,
-            stream_keepalive=settings.stream_keepalive,
+        self._watch = Watch(core, settings.stall_timeout)
+        size = max(settings.max_body_size, settings.max_buffer_size // settings.workers)
+        buffer = Buffer(size, settings.max_body_size, settings.client_timeout)
+        self.handler = Handler(
+            Config.of(settings), core, Forwarder(self._pool, self._watch), buffer
         )
-        service = Service(self._frontend.handle, settings.idle_timeout)
-        self._server = Server(service, min(settings.idle_timeout, settings.client_timeout))
+        self._pool.make_way = self.handler.server.make_way
+        self.abandon, self.drain = self._watch.abandon, self.handler.drain
 
     async def start(self) -> None:
         self._watching = keep_running(self._watch.run)
-        await self._server.start(self._listener, self._settings.server_tls())
-
-    async def drain(self, notice: float, timeout: float) -> None:
-        deadline = asyncio.get_running_loop().time() + timeout
-        await self._frontend.drain(notice, timeout)
-        await self._server.flush(deadline)
+        await self.handler.server.start(self._listener, self._settings.server_tls())
 
     async def close(self) -> None:
-        await self._server.close()
+        await self.handler.server.close()
         self._watching.cancel()
         self._pool.close()

@@ -10,25 +10,25 @@ import uvloop
 
 from lbproxy.app import Relay, prepare_process
 from lbproxy.core.link import Drain, Drained, Listening
-from lbproxy.core.remote import RemoteControl
+from lbproxy.core.remote import RemoteCore
 from lbproxy.settings import Settings
 
 
 async def work(settings: Settings, listener: socket.socket, link: socket.socket) -> None:
-    control = RemoteControl()
-    relay = Relay(settings, listener, control, control.page)
-    control.abandon_listeners.append(relay.abandon)
+    core = RemoteCore()
+    relay = Relay(settings, listener, core)
+    core.abandon_listeners.append(relay.abandon)
 
     async def drain(order: Drain) -> None:
         await relay.drain(order.notice, order.timeout)
-        control.link.send(Drained())
+        core.link.send(Drained())
 
     drains = []  # A second order may hasten the first.
-    control.drain_listeners.append(lambda order: drains.append(asyncio.create_task(drain(order))))
-    await control.link.open(link)
+    core.drain_listeners.append(lambda order: drains.append(asyncio.create_task(drain(order))))
+    await core.link.open(link)
     await relay.start()
-    control.link.send(Listening())
-    await control.link.closed.wait()
+    core.link.send(Listening())
+    await core.link.closed.wait()
     await relay.drain(0, 0)
     await relay.close()
 

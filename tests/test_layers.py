@@ -10,7 +10,7 @@ MAY_IMPORT = {
     "upstream": [],
     "fleet": ["routing", "upstream", "textfile", "background"],
     "core": ["routing", "upstream", "fleet"],
-    "proxy": ["routing", "upstream", "fleet", "core", "background"],
+    "proxy": ["routing", "upstream", "fleet", "core", "settings", "background"],
     "observe": ["routing", "fleet", "core"],
     "sim": ["routing", "proxy", "textfile"],
 }

@@ -12,9 +12,8 @@ from collections.abc import Callable
 import uvloop
 
 from lbproxy import __version__
-from lbproxy.app import Core, Relay
+from lbproxy.app import LocalCore, Relay
 from lbproxy.commands.options import add_setting_flags, start_with_settings
-from lbproxy.core.host import Host
 from lbproxy.core.workers import Workers
 from lbproxy.proxy.server import listen
 from lbproxy.settings import Settings, SettingsError
@@ -45,7 +44,7 @@ async def serve(
     listeners = _listen(settings)
     port = listeners[0].getsockname()[1]
     url = Endpoint(settings.host.strip("[]"), port, settings.tls_cert_file is not None).url
-    core = Core(settings)
+    core = LocalCore(settings)
     front = _front(settings, core, listeners)
     core.fleet.abandon_listeners.append(front.abandon)
     await core.start()
@@ -84,12 +83,8 @@ def _listen(settings: Settings) -> list[socket.socket]:
         raise SettingsError([fault]) from None
 
 
-def _front(settings: Settings, core: Core, listeners: list[socket.socket]) -> Relay | Workers:
+def _front(settings: Settings, core: LocalCore, listeners: list[socket.socket]) -> Relay | Workers:
     if settings.workers == 1:
-        return Relay(settings, listeners[0], core.dispatcher, core.site.page)
-    return Workers(
-        [sys.executable, "-P", "-m", "lbproxy.worker"],
-        pickle.dumps(settings),
-        listeners,
-        lambda number: Host(number, core.dispatcher, core.site.page),
-    )
+        return Relay(settings, listeners[0], core)
+    command = [sys.executable, "-P", "-m", "lbproxy.worker"]
+    return Workers(command, pickle.dumps(settings), listeners, core)

@@ -2,6 +2,8 @@
 
 import logging
 
+import msgspec
+
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.addresses import parse_target
 from lbproxy.routing.refusal import Refusal
@@ -9,12 +11,17 @@ from lbproxy.routing.refusal import Refusal
 log = logging.getLogger(__name__)
 
 
-async def change_fleet(fleet: Fleet, action: str, backend: object) -> str:
+class _Change(msgspec.Struct):
+    backend: str
+
+
+async def change_fleet(fleet: Fleet, action: str, body: bytes) -> str:
     """Add, remove, drain or undrain a server, and return its URL."""
     try:
-        if not isinstance(backend, str):
-            raise ValueError('expected {"backend": "http://host:8000"}')
-        target = parse_target(backend.strip())
+        target = parse_target(msgspec.json.decode(body, type=_Change).backend.strip())
+    except (msgspec.DecodeError, RecursionError):
+        message = 'Bad backend: expected {"backend": "http://host:8000"}'
+        raise Refusal(400, "bad_backend", message) from None
     except ValueError as error:
         raise Refusal(400, "bad_backend", f"Bad backend: {error}") from None
     url = target.endpoint.url

@@ -1,12 +1,13 @@
 """All that passes between a request's handler and the shared state.
 
-It is plain data, one awaited call and one-way reports, so the two sides can be in one process or
+It is plain data, two awaited calls and one-way reports, so the two sides can be in one process or
 in two.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from enum import Enum
-from typing import Protocol
+from typing import Protocol, Self
 
 import msgspec
 
@@ -27,13 +28,16 @@ class Outcome(Enum):
     UNREACHABLE = "unreachable"
     DROPPED = "dropped"
     ERROR = "error"
-    UNCLEAR = "unclear"  # An abort, or an error event without a code: it may be anyone's fault.
+    UNCLEAR = "unclear"  # An error event without a code: it may be anyone's fault.
+    ABORTED = "aborted"
     BUSY = "busy"
     STALLED = "stalled"
     WRONG_MODEL = "wrong_model"
 
 
-class Ask(msgspec.Struct, gc=False, array_like=True):
+class Needs(msgspec.Struct, gc=False, array_like=True):
+    """What the core must know of a call to find it a backend."""
+
     prompt: Prompt
     uses_engine: bool = False
     """Whether a success shows the engine to work: a dead one still tokenizes."""
@@ -45,18 +49,20 @@ class Ask(msgspec.Struct, gc=False, array_like=True):
     """The header lines with which to look for that response."""
 
 
-class Grant(msgspec.Struct, gc=False, array_like=True):
-    endpoint: Endpoint
-    reason: str
-    unlisted: bool
-    """The backend's models are unknown, so its 404 is not the last word."""
+class Usage(msgspec.Struct, gc=False, array_like=True):
+    """Tokens, as far as an answer reports them."""
+
+    prompt: int | None = None
+    cached: int | None = None
+    output: int | None = None
 
 
 class Record(msgspec.Struct, gc=False, array_like=True):
     """A finished request, for logs and metrics. It holds no text of a prompt and no key."""
 
     request_id: str
-    route: str
+    route: str | None
+    """None for a request that is not worth recording, such as a probe."""
     status: int = 499
     error: str | None = None
     backend: str | None = None
@@ -65,19 +71,18 @@ class Record(msgspec.Struct, gc=False, array_like=True):
     ttft: float | None = None
     duration: float = 0.0
     events: int = 0
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
+    usage: Usage | None = None
     stored_id: str | None = None
 
 
 class PageRequest(msgspec.Struct, array_like=True):
     """A request that the proxy answers itself, from shared state."""
 
+    route: str
     path: str
     body: bytes = b""
     credentials: bytes = b""
-    affinity: int | None = None
+    prompt: Prompt | None = None
 
 
 class PageReply(msgspec.Struct, array_like=True):
@@ -88,25 +93,65 @@ class PageReply(msgspec.Struct, array_like=True):
     )
 
 
-class Ticket(Protocol):
-    """One request's dealings with the scheduler."""
+class Lease:
+    """One backend for one attempt. Set its `outcome`; leaving its `with` block releases it."""
 
-    async def acquire(self) -> Grant:
-        """Get a backend, or the next one after a failure. Raises `Refusal`."""
+    __slots__ = ("_ticket", "endpoint", "number", "outcome", "reason", "unlisted", "usage")
 
-    def first_token(self) -> None: ...
+    def __init__(
+        self, ticket: "Ticket", number: int, endpoint: Endpoint, reason: str, unlisted: bool
+    ) -> None:
+        self._ticket, self.number, self.endpoint, self.reason = ticket, number, endpoint, reason
+        self.unlisted = unlisted
+        """The backend's models are unknown, so its 404 is not the last word."""
+        self.outcome = Outcome.LEFT
+        self.usage: Usage | None = None
 
-    def release(self, outcome: Outcome) -> None: ...
+    def first_token(self) -> None:
+        self._ticket.first_token(self.number)
 
-    def close(self, record: Record) -> None:
-        """The last call, on every way out. It gives up whatever is still held or awaited."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ticket.release(self.number, self.outcome, self.usage)
 
 
-class Control(Protocol):
-    def ticket(self, ask: Ask) -> Ticket: ...
+class Ticket(ABC):
+    """One request's account with the core. It may own several leases at once."""
 
-    def refused(self, record: Record) -> None:
-        """Report a request that never got a ticket."""
+    __slots__ = ("record",)
+    record: Record
+
+    @abstractmethod
+    async def acquire(self, needs: Needs) -> Lease:
+        """Get a backend that has not failed this request. Raises `Refusal`."""
+
+    @abstractmethod
+    def first_token(self, lease: int) -> None: ...
+
+    @abstractmethod
+    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up whatever is still leased or awaited, and file the record."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Core(Protocol):
+    @property
+    def responsive(self) -> bool: ...
+
+    def ticket(self, record: Record) -> Ticket: ...
+
+    async def page(self, request: PageRequest) -> PageReply:
+        """Raises `Refusal`."""
 
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
         """Report open requests by backend name, in place of the reporter's last report."""

@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 
 from lbproxy.core import link
-from lbproxy.core.contract import Control, PageReply, PageRequest, Record, Ticket
+from lbproxy.core.contract import Core, Record, Ticket
 from lbproxy.core.link import Link, Message
 from lbproxy.routing.refusal import Refusal
 
@@ -13,12 +12,11 @@ log = logging.getLogger(__name__)
 
 
 class Host:
-    def __init__(
-        self, number: int, control: Control, pages: Callable[[PageRequest], Awaitable[PageReply]]
-    ) -> None:
-        self.link = Link(self._receive)
+    def __init__(self, number: int, core: Core) -> None:
+        self.link = Link(self._receive, self._give_up)
         self.listening, self.drained = asyncio.Event(), asyncio.Event()
-        self._number, self._control, self._pages = number, control, pages
+        self.serving = False
+        self._number, self._core = number, core
         self._tickets: dict[int, Ticket] = {}
         self._unanswered: dict[int, asyncio.Task[None]] = {}
         self._loop = asyncio.get_running_loop()
@@ -26,28 +24,33 @@ class Host:
     def release_all(self) -> None:
         for ticket_id in reversed(list(self._tickets)):  # Those still queued go first.
             self._close(ticket_id, Record("-", "other", error="worker_died"))
-        self._control.report({}, self._number)
+        self._core.report({}, self._number)
         self.drained.set()
+
+    def _give_up(self) -> None:
+        if self.serving:
+            log.error("Worker %d is frozen", self._number)
+            self.link.close()
+        self.link.missed_beats = 0
 
     def _receive(self, message: Message) -> None:
         match message:
             case link.Acquire():
-                if message.ask is not None:
-                    self._tickets[message.id] = self._control.ticket(message.ask)
+                if message.id not in self._tickets:
+                    self._tickets[message.id] = self._core.ticket(Record("-", None))
                 self._unanswered[message.id] = self._loop.create_task(self._answer(message))
             case link.Release():
-                self._tickets[message.id].release(message.outcome)
+                self._tickets[message.id].release(message.lease, message.outcome, message.usage)
             case link.Close():
                 self._close(message.id, message.record)
             case link.FirstToken():
-                self._tickets[message.id].first_token()
-            case link.Refused():
-                self._control.refused(message.record)
+                self._tickets[message.id].first_token(message.lease)
             case link.Report():
-                self._control.report(message.activity, self._number)
+                self._core.report(message.activity, self._number)
             case link.GetPage():
                 self._unanswered[message.id] = self._loop.create_task(self._answer(message))
             case link.Listening():
+                self.serving = True
                 self.listening.set()
             case link.Drained():
                 self.drained.set()
@@ -55,15 +58,19 @@ class Host:
     def _close(self, ticket_id: int, record: Record) -> None:
         if task := self._unanswered.pop(ticket_id, None):
             task.cancel()
-        self._tickets.pop(ticket_id).close(record)
+        ticket = self._tickets.pop(ticket_id, None) or self._core.ticket(record)
+        ticket.record = record
+        ticket.close()
 
     async def _answer(self, message: link.Acquire | link.GetPage) -> None:
         answer: Message
         try:
             if isinstance(message, link.Acquire):
-                answer = link.Granted(message.id, await self._tickets[message.id].acquire())
+                lease = await self._tickets[message.id].acquire(message.needs)
+                terms = (lease.number, lease.endpoint, lease.reason, lease.unlisted)
+                answer = link.Leased(message.id, *terms)
             else:
-                answer = link.Page(message.id, await self._pages(message.request))
+                answer = link.Page(message.id, await self._core.page(message.request))
         except Refusal as refusal:
             answer = link.Denied(message.id, refusal.status, refusal.code, refusal.message)
         except Exception:  # Unanswered, the worker's client would wait for ever.

@@ -3,12 +3,18 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from typing import cast
+from functools import reduce
+from operator import or_
+from typing import Any, cast
 
 import msgspec
 
-from lbproxy.core.contract import Ask, Grant, Outcome, PageReply, PageRequest, Record
+from lbproxy.core.contract import Needs, Outcome, PageReply, PageRequest, Record, Usage
 from lbproxy.fleet.stalls import Activity
+from lbproxy.upstream.endpoint import Endpoint
+
+BEAT_SECONDS = 1.0
+MAX_MISSED_BEATS = 5
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -23,26 +29,29 @@ class Drained(Message):
     pass
 
 
+class Beat(Message):
+    pass
+
+
 class Acquire(Message):
     id: int
-    ask: Ask | None  # Sent with a ticket's first request alone.
+    needs: Needs
 
 
 class FirstToken(Message):
     id: int
+    lease: int
 
 
 class Release(Message):
     id: int
+    lease: int
     outcome: Outcome
+    usage: Usage | None
 
 
 class Close(Message):
     id: int
-    record: Record
-
-
-class Refused(Message):
     record: Record
 
 
@@ -55,9 +64,12 @@ class GetPage(Message):
     request: PageRequest
 
 
-class Granted(Message):
+class Leased(Message):
     id: int
-    grant: Grant
+    lease: int
+    endpoint: Endpoint
+    reason: str
+    unlisted: bool
 
 
 class Page(Message):
@@ -82,20 +94,21 @@ class Drain(Message):
     timeout: float
 
 
-_FromWorker = (
-    Listening | Drained | Acquire | FirstToken | Release | Close | Refused | Report | GetPage
-)
-_ToWorker = Granted | Page | Denied | Abandon | Drain
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_FromWorker | _ToWorker).decode
+_decode: Callable[[bytearray], Any] = msgspec.msgpack.Decoder(
+    reduce(or_, Message.__subclasses__())
+).decode
 
 
 class Link(asyncio.Protocol):
     """Each message is a 4-byte length and MessagePack. uvloop joins one turn's writes."""
 
-    def __init__(self, on_message: Callable[[Message], None]) -> None:
+    def __init__(
+        self, on_message: Callable[[Message], None], on_silence: Callable[[], None] | None = None
+    ) -> None:
         self.closed = asyncio.Event()
-        self._on_message = on_message
+        self._on_message, self._on_silence = on_message, on_silence
+        self.missed_beats = 0  # Counted, not timed: a frozen process must not blame the other.
         self._unread = bytearray()
         self._transport: asyncio.Transport | None = None
 
@@ -109,14 +122,24 @@ class Link(asyncio.Protocol):
 
     def close(self) -> None:
         if self._transport:
-            self._transport.close()
+            self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._beat()
+
+    def _beat(self) -> None:
+        if self.missed_beats == MAX_MISSED_BEATS and self._on_silence:
+            self._on_silence()
+        if not self.closed.is_set():
+            self.missed_beats += 1
+            self.send(Beat())
+            asyncio.get_running_loop().call_later(BEAT_SECONDS, self._beat)
 
     def data_received(self, data: bytes) -> None:
         unread, start = self._unread, 0
         unread += data
+        self.missed_beats = 0
         while (end := start + 4 + int.from_bytes(unread[start : start + 4])) <= len(unread):
             self._on_message(_decode(unread[start + 4 : end]))
             start = end

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
+from lbproxy.fleet.survey import survey
 from lbproxy.routing.backend import Standing
 from lbproxy.routing.refusal import Refusal, no_backend
 
@@ -72,31 +73,19 @@ class StoredResponses:
         path = "/v1/responses/" + quote(response_id, safe="", errors="replace")
         servers = self._servers()
 
-        async def ask(member: Member) -> tuple[Member, int]:
+        async def ask(member: Member) -> int:
             async with self._questions:
-                try:
-                    fetch = self._fleet.prober.pool.fetch
-                    page = await fetch(member.endpoint, path, credentials, SEARCH_SECONDS)
-                except OSError:
-                    return member, 0
-                return member, page.status
+                fetch = self._fleet.prober.pool.fetch
+                return (await fetch(member.endpoint, path, credentials, SEARCH_SECONDS)).status
 
-        questions = [asyncio.create_task(ask(member)) for member in servers.values()]
-        denials = 0
         try:
-            for question in asyncio.as_completed(questions, timeout=SEARCH_SECONDS):
-                member, status = await question
-                if status == 200:
-                    self.remember(response_id, member.name)
-                    return
-                denials += status == 404
-        except TimeoutError:
-            return
+            statuses = await survey(servers.values(), ask, SEARCH_SECONDS, until=lambda s: s == 200)
         finally:
             del self._searches[response_id, credentials]
-            for task in questions:
-                task.cancel()
-        if servers and denials == len(servers):
+        for member, status in statuses.items():
+            if status == 200:
+                self.remember(response_id, member.name)
+        if servers and (denials := [*statuses.values()].count(404)) == len(servers):
             self._misses[response_id] = (self._loop.time() + MISS_SECONDS, denials)
             if len(self._misses) > MAX_REMEMBERED:
                 self._misses.popitem(last=False)

@@ -15,7 +15,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import Protocol
 
-from lbproxy.core.contract import Ask, Grant, Outcome, Record
+from lbproxy.core.contract import Lease, Needs, Outcome, Record, Ticket, Usage
 from lbproxy.core.retries import RetryBudget
 from lbproxy.core.stored import StoredResponses
 from lbproxy.fleet.fleet import Fleet
@@ -23,19 +23,19 @@ from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.stalls import Activity, StallJudge
 from lbproxy.routing.backend import Backend, Standing
-from lbproxy.routing.lease import Lease
+from lbproxy.routing.lease import Lease as Booking
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Waiter
 from lbproxy.routing.refusal import Refusal, no_backend
 
 MAX_BACKENDS = 3
 _FREE = (Outcome.UNREACHABLE, Outcome.WRONG_MODEL)
-_ONCE = (Outcome.STALLED, Outcome.UNCLEAR)
-_SUSPICIOUS = (Outcome.DROPPED, Outcome.ERROR, Outcome.UNCLEAR)
+_ONCE = (Outcome.STALLED, Outcome.UNCLEAR, Outcome.ABORTED)
+_SUSPICIOUS = (Outcome.DROPPED, Outcome.ERROR, Outcome.UNCLEAR, Outcome.ABORTED)
 
 
 class Observer(Protocol):
-    def placed(self, prompt: Prompt, lease: Lease, after: Outcome | None) -> None:
+    def placed(self, prompt: Prompt, booking: Booking, after: Outcome | None) -> None:
         """`after` is the failure that this placement follows, if it is a retry."""
 
     def finished(self, prompt: Prompt | None, record: Record) -> None: ...
@@ -50,50 +50,47 @@ class Dispatcher:
         self.stored = StoredResponses(fleet)
         self._stalls = StallJudge(fleet, stall_timeout)
 
-    def ticket(self, ask: Ask) -> "LocalTicket":
-        return LocalTicket(self, ask)
-
-    def refused(self, record: Record) -> None:
-        for observer in self.observers:
-            observer.finished(None, record)
+    def ticket(self, record: Record) -> Ticket:
+        return LocalTicket(self, record)
 
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
         self._stalls.report(activity, reporter)
 
 
-class LocalTicket:
+class LocalTicket(Ticket):
     __slots__ = (
-        "_ask", "_dispatcher", "_failures", "_lease", "_member", "_only", "_spent", "_waiter",
+        "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt", "_spent", "_waiter",
     )  # fmt: skip
 
-    def __init__(self, dispatcher: Dispatcher, ask: Ask) -> None:
-        self._dispatcher, self._ask = dispatcher, ask
+    def __init__(self, dispatcher: Dispatcher, record: Record) -> None:
+        self._dispatcher, self.record = dispatcher, record
+        self._prompt: Prompt | None = None  # The caller's own: that of the first attempt.
         self._failures: list[tuple[Member, Outcome]] = []
-        self._lease: Lease | None = None
-        self._member: Member | None = None
+        self._leases: dict[int, tuple[Member, Booking, Needs]] = {}
         self._only: list[Backend] | None = None
         self._waiter: Waiter | None = None
-        self._spent = 0
+        self._issued = self._spent = 0
 
-    async def acquire(self) -> Grant:
-        dispatcher, ask, prompt = self._dispatcher, self._ask, self._ask.prompt
+    async def acquire(self, needs: Needs) -> Lease:
+        dispatcher, prompt = self._dispatcher, needs.prompt
         tried: set[Backend] | tuple[()] = ()
-        if self._failures:
-            tried = self._tried()
-            await self._earn_retry(tried)
-        else:
+        if self._prompt is None:
+            self._prompt = prompt
             dispatcher.budget.note_request()
-            if ask.stored_id is not None or prompt.model not in dispatcher.fleet.catalog.named:
-                await self._look_up()
-        if lease := dispatcher.scheduler.place(prompt, tried, self._only):
-            return self._take(lease)
-        answer: asyncio.Future[Grant | Refusal] = dispatcher.loop.create_future()
+            if needs.stored_id is not None or prompt.model not in dispatcher.fleet.catalog.named:
+                await self._look_up(needs)
+        elif self._failures:
+            tried = self._tried(prompt.model)
+            await self._earn_retry(tried, prompt.model)
+        if booking := dispatcher.scheduler.place(prompt, tried, self._only):
+            return self._lease(booking, needs)
+        answer: asyncio.Future[Lease | Refusal] = dispatcher.loop.create_future()
 
-        def deliver(result: Lease | Refusal) -> None:
+        def deliver(result: Booking | Refusal) -> None:
             # The ticket owns the lease from here on, even if its handler is already cancelled.
-            grant = self._take(result) if isinstance(result, Lease) else result
+            lease = self._lease(result, needs) if isinstance(result, Booking) else result
             if not answer.done():
-                answer.set_result(grant)
+                answer.set_result(lease)
 
         self._waiter = dispatcher.scheduler.hold(prompt, deliver, tried, self._only)
         result = await answer
@@ -102,68 +99,67 @@ class LocalTicket:
             raise result
         return result
 
-    def first_token(self) -> None:
-        if self._lease:
-            self._lease.first_token()
-            self._served()
+    def first_token(self, lease: int) -> None:
+        member, booking, needs = self._leases[lease]
+        booking.first_token()
+        self._served(member, needs)
 
-    def release(self, outcome: Outcome) -> None:
-        lease, member, self._lease = self._lease, self._member, None
-        if lease is None or member is None:
-            return
+    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None:
+        member, booking, needs = self._leases.pop(lease)
         if outcome is Outcome.SERVED:
-            if not self._ask.prompt.stream:  # A stream gave its proof with its first token.
-                self._served()
-            if self._ask.uses_engine:
+            if not needs.prompt.stream:  # A stream gave its proof with its first token.
+                self._served(member, needs)
+            if needs.uses_engine:
                 member.health.finished()
         elif outcome is not Outcome.PASSED and outcome is not Outcome.LEFT:
-            self._failed(member, outcome)  # First, or the freed slot would go to a queued request.
-        lease.release()
+            # First, or the freed slot would go to a queued request.
+            self._failed(member, outcome, needs.prompt)
+        booking.release()
         if member.health.state is State.TRIAL:
             member.sync()
 
-    def close(self, record: Record) -> None:
-        dispatcher = self._dispatcher
+    def close(self) -> None:
+        dispatcher, record = self._dispatcher, self.record
         if self._waiter:
             dispatcher.scheduler.cancel(self._waiter)
             self._waiter = None
-        self.release(Outcome.LEFT)
+        while self._leases:
+            self.release(next(iter(self._leases)), Outcome.LEFT, None)
         if self._failures:
             self._settle(served=False)
         if record.stored_id and record.backend:
             dispatcher.stored.remember(record.stored_id, record.backend)
-        for observer in dispatcher.observers:
-            observer.finished(self._ask.prompt, record)
+        if record.route:
+            for observer in dispatcher.observers:
+                observer.finished(self._prompt, record)
 
-    async def _look_up(self) -> None:
-        ask, catalog = self._ask, self._dispatcher.fleet.catalog
-        if ask.stored_id is not None:
-            self._member = await self._dispatcher.stored.holder(ask.stored_id, ask.credentials)
-        if self._member:
-            self._only = [self._member.backend]
-        elif ask.lacks_model:
+    async def _look_up(self, needs: Needs) -> None:
+        stored, catalog = self._dispatcher.stored, self._dispatcher.fleet.catalog
+        if needs.stored_id and (holder := await stored.holder(needs.stored_id, needs.credentials)):
+            self._only = [holder.backend]
+        elif needs.lacks_model:
             catalog.require_single_base()
-        elif ask.prompt.model is not None and ask.prompt.model not in catalog.named:
-            await catalog.require(ask.prompt.model)
+        elif needs.prompt.model is not None and needs.prompt.model not in catalog.named:
+            await catalog.require(needs.prompt.model)
 
-    def _take(self, lease: Lease) -> Grant:
-        backend = lease.backend
-        member = self._dispatcher.fleet.by_name[backend.name]
-        self._lease, self._member = lease, member
+    def _lease(self, booking: Booking, needs: Needs) -> Lease:
+        member = self._dispatcher.fleet.by_name[booking.backend.name]
+        self._issued += 1
+        self._leases[self._issued] = member, booking, needs
         after = self._failures[-1][1] if self._failures else None
         for observer in self._dispatcher.observers:
-            observer.placed(self._ask.prompt, lease, after)
-        unlisted = backend.models is None and self._ask.prompt.model is not None
-        return Grant(member.endpoint, lease.reason, unlisted)
+            observer.placed(needs.prompt, booking, after)
+        unlisted = booking.backend.models is None and needs.prompt.model is not None
+        return Lease(self, self._issued, member.endpoint, booking.reason, unlisted)
 
-    def _tried(self) -> set[Backend]:
+    def _tried(self, model: str | None) -> set[Backend]:
         tried = {member.backend for member, _ in self._failures}
-        roster, model = self._dispatcher.scheduler.roster, self._ask.prompt.model
+        roster = self._dispatcher.scheduler.roster
         if self._failures[-1][1] is Outcome.WRONG_MODEL and model and roster.is_listed(model):
             tried.update(backend for backend in roster if backend.presumed)
         return tried
 
-    async def _earn_retry(self, tried: set[Backend]) -> None:
+    async def _earn_retry(self, tried: set[Backend], model: str | None) -> None:
         dispatcher, (member, last) = self._dispatcher, self._failures[-1]
         outcomes = [outcome for _, outcome in self._failures]
         if (
@@ -181,17 +177,15 @@ class LocalTicket:
                 raise no_backend()
             await asyncio.shield(dispatcher.fleet.prober.probe_soon(member))
             is_broken = member.health.misses or member.health.standing is not Standing.FIT
-            fit = dispatcher.scheduler.roster.group(self._ask.prompt.model).members
+            fit = dispatcher.scheduler.roster.group(model).members
             if is_broken and not tried.issuperset(fit):
                 return
             if not dispatcher.budget.spend():
                 raise no_backend()
         self._spent += 1
 
-    def _served(self) -> None:
-        member = self._member
-        assert member is not None
-        if self._ask.uses_engine:
+    def _served(self, member: Member, needs: Needs) -> None:
+        if needs.uses_engine:
             member.last_token = self._dispatcher.loop.time()
             if member.health.served():
                 member.sync()
@@ -199,14 +193,14 @@ class LocalTicket:
             self._dispatcher.budget.refund(self._spent)
             self._settle(served=True)
 
-    def _failed(self, member: Member, outcome: Outcome) -> None:
+    def _failed(self, member: Member, outcome: Outcome, prompt: Prompt) -> None:
         self._failures.append((member, outcome))
         if outcome is Outcome.UNREACHABLE:
             member.health.refused("a connection could not be made")
         elif outcome in _SUSPICIOUS:
             member.health.doubt(self)
         elif outcome is Outcome.CUT:
-            blocks = self._ask.prompt.blocks
+            blocks = prompt.blocks
             member.health.cut(blocks[-1] if blocks else id(self), self._dispatcher.loop.time())
         if outcome in (Outcome.UNREACHABLE, Outcome.DROPPED, Outcome.CUT):
             self._dispatcher.fleet.prober.probe_soon(member)

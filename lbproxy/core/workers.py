@@ -1,13 +1,14 @@
-"""Starts the worker processes, replaces those that die, and drains them."""
+"""Starts the worker processes, replaces those that die or freeze, and drains them."""
 
 import asyncio
 import contextlib
 import logging
 import socket
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lbproxy.core import link
+from lbproxy.core.contract import Core
 from lbproxy.core.host import Host
 
 log = logging.getLogger(__name__)
@@ -29,9 +30,9 @@ class Workers:
         command: Sequence[str],
         setup: bytes,
         listeners: Sequence[socket.socket],
-        make_host: Callable[[int], Host],
+        core: Core,
     ) -> None:
-        self._command, self._setup, self._make_host = command, setup, make_host
+        self._command, self._setup, self._core = command, setup, core
         self._listeners = listeners
         self._hosts: dict[int, Host] = {}
         self._keepers: list[asyncio.Task[None]] = []
@@ -39,7 +40,7 @@ class Workers:
 
     async def start(self) -> None:
         for number in range(len(self._listeners)):
-            self._hosts[number] = self._make_host(number)
+            self._hosts[number] = Host(number, self._core)
             self._keepers.append(asyncio.create_task(self._keep(number)))
         async with asyncio.timeout(START_SECONDS):
             for number in self._hosts:
@@ -81,7 +82,7 @@ class Workers:
                 self._listeners[number].close()
                 return
             log.warning("Worker %d ended with status %s; starting another", number, status)
-            self._hosts[number] = self._make_host(number)
+            self._hosts[number] = Host(number, self._core)
             self._hosts[number].listening = host.listening
             await asyncio.sleep(RESTART_PAUSE)
 

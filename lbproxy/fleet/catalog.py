@@ -1,15 +1,15 @@
 """The fleet's models."""
 
 import asyncio
-import contextlib
 from collections.abc import Collection
+from functools import partial
 
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.pages import Cards, parse_models
 from lbproxy.fleet.prober import READ_TIMEOUT, Prober
+from lbproxy.fleet.survey import survey
 from lbproxy.routing.refusal import Refusal, no_backend
-from lbproxy.upstream.pool import Page
 
 REFRESH_GAP = 1.0
 REFRESH_WAIT = 2.0
@@ -67,15 +67,9 @@ class Catalog:
             for member in self._members
             if member.models_status in (401, 403) and member.health.state is State.UP
         ]
-        pages: list[Page | None] = []
-
-        async def read(member: Member) -> None:
-            pages.append(await self._prober.read_models_as(member, credentials))
-
-        if credentials:
-            with contextlib.suppress(TimeoutError):  # Reads are paced, so many callers queue up.
-                async with asyncio.timeout(READ_TIMEOUT):
-                    await asyncio.gather(*map(read, locked[:MAX_LOCKED_READS]))
+        read = partial(self._prober.read_models_as, credentials=credentials)
+        asked = locked[:MAX_LOCKED_READS] if credentials else ()
+        pages = (await survey(asked, read, READ_TIMEOUT)).values()
         for page in filter(None, pages):
             merged |= parse_models(page.body) or {}
         if locked and not merged:
@@ -91,7 +85,7 @@ class Catalog:
         reachable = [m for m in self._members if m.health.state is State.UP]
         started = self._loop.time()
         try:
-            await asyncio.gather(*(self._prober.read_models(m, urgent=True) for m in reachable))
+            await survey(reachable, partial(self._prober.read_models, urgent=True))
         finally:
             # Made-up names must leave a large fleet's routine reads half of the time.
             now = self._loop.time()

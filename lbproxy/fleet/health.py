@@ -47,7 +47,7 @@ class Health:
         self.state = State.STARTING
         self.cause = ""
         self.retry_at = 0.0
-        self._doubts: set[object] = set()
+        self.doubts: set[object] = set()
         self._cuts: set[int] = set()
         self.misses = self._strikes = 0
         self._backoff = FIRST_BACKOFF
@@ -55,9 +55,9 @@ class Health:
     @property
     def standing(self) -> Standing:
         if self.state is State.UP:
-            return Standing.FIT if len(self._doubts) + self._strikes < STRIKES else Standing.RESERVE
+            return Standing.FIT if len(self.doubts) + self._strikes < STRIKES else Standing.RESERVE
         if self.state is State.TRIAL:
-            return Standing.RESERVE if self._doubts else Standing.TRIAL
+            return Standing.RESERVE if self.doubts else Standing.TRIAL
         return Standing.RESERVE if self.state in (State.SILENT, State.EJECTED) else Standing.OUT
 
     def probe_answered(self, now: float) -> None:
@@ -80,7 +80,7 @@ class Health:
     def served(self) -> bool:
         """Return whether that changed anything."""
         self.misses = 0
-        if self.state is State.UP and not self._doubts and not self._strikes:
+        if self.state is State.UP and not self.doubts and not self._strikes:
             return False
         if self.state in (State.UP, State.TRIAL, State.SILENT, State.EJECTED):
             self._enter(State.UP)
@@ -102,12 +102,12 @@ class Health:
 
     def doubt(self, request: object) -> None:
         if self.state in (State.UP, State.TRIAL):
-            self._doubts.add(request)
+            self.doubts.add(request)
 
     def settle(self, request: object, served_elsewhere: bool, now: float) -> None:
-        if request not in self._doubts:
+        if request not in self.doubts:
             return
-        self._doubts.remove(request)
+        self.doubts.remove(request)
         self._strikes += served_elsewhere
         if self._strikes >= (1 if self.state is State.TRIAL else STRIKES):
             self._back_off(State.EJECTED, "requests fail there and succeed elsewhere", now)
@@ -133,5 +133,5 @@ class Health:
 
     def _enter(self, state: State, cause: str = "") -> None:
         self.state, self.cause = state, cause
-        self._doubts.clear()
+        self.doubts.clear()
         self._strikes = 0

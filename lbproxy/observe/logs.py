@@ -1,11 +1,13 @@
 """Log lines on stderr, as text or JSON."""
 
 import asyncio
+import atexit
 import contextlib
 import json
 import logging
+import queue
 import re
-import sys
+import threading
 import time
 from functools import lru_cache
 
@@ -14,13 +16,53 @@ import msgspec
 from lbproxy.core.contract import Record
 from lbproxy.routing.prompt import Prompt
 
+log = logging.getLogger(__name__)
+
 FLUSH_SECONDS = 0.02
+MAX_UNWRITTEN_BYTES = 1 << 20
+_LAST_WRITE_SECONDS = 1.0
 _MAX_NAME = 200
 _PLAIN = re.compile(r"[!#-\[\]-~]+")
 
 
+class _Stderr:
+    """A thread does the writing: a reader that stops costs log lines, never requests."""
+
+    def __init__(self) -> None:
+        self.dropped_lines = 0
+        self._unwritten: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._accepted = self._written = 0
+        self._writer: threading.Thread | None = None
+
+    def write(self, text: str) -> None:
+        if self._writer is None:
+            self._writer = threading.Thread(target=self._write_all, name="stderr", daemon=True)
+            self._writer.start()
+            atexit.register(self._writer.join, _LAST_WRITE_SECONDS)
+            atexit.register(self._unwritten.put, None)
+        if self._accepted - self._written > MAX_UNWRITTEN_BYTES:
+            self.dropped_lines += text.count("\n")
+        else:
+            self._accepted += len(data := text.encode(errors="backslashreplace"))
+            self._unwritten.put(data)
+
+    def _write_all(self) -> None:
+        reported = 0
+        for data in iter(self._unwritten.get, None):
+            # A closed pipe or a full disk is no reason to stop serving.
+            with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
+                stderr.write(data)
+            self._written += len(data)
+            if (lost := self.dropped_lines - reported) and self._unwritten.empty():
+                reported += lost
+                log.warning("%d log lines were dropped, since nobody read them", lost)
+
+
+STDERR = _Stderr()
+
+
 def configure_logging(level: str, log_format: str) -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = logging.StreamHandler(STDERR)
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("lbproxy").setLevel(level.upper())
@@ -52,25 +94,24 @@ class RequestLog:
 
     def flush(self) -> None:
         requests, self._unwritten, now = self._unwritten, [], _timestamp(time.time())
-        # A closed pipe or a full disk is no reason to stop serving.
-        with contextlib.suppress(OSError):
-            sys.stderr.write("".join([self._format(now, *request) for request in requests]))
-            sys.stderr.flush()
+        STDERR.write("".join([self._format(now, *request) for request in requests]))
 
 
 def _as_text(now: str, prompt: Prompt | None, r: Record) -> str:
+    name = r.request_id if r.request_id.isalnum() else _quoted(r.request_id)
     line = (
-        f"{now} INFO request id={r.request_id} route={r.route} "
+        f"{now} INFO request id={name} route={r.route} "
         f"model={_quoted(prompt and prompt.model)} tenant={_quoted(prompt and prompt.tenant)} "
         f"backend={r.backend or '-'} reason={r.reason or '-'} status={r.status} "
         f"ttft={'-' if r.ttft is None else f'{r.ttft:.3f}'} duration={r.duration:.3f}"
     )
-    if r.prompt_tokens is not None:
-        line += f" prompt_tokens={r.prompt_tokens}"
-    if r.cached_tokens is not None:
-        line += f" cached_tokens={r.cached_tokens}"
-    if r.output_tokens is not None:
-        line += f" output_tokens={r.output_tokens}"
+    if usage := r.usage:
+        if usage.prompt is not None:
+            line += f" prompt_tokens={usage.prompt}"
+        if usage.cached is not None:
+            line += f" cached_tokens={usage.cached}"
+        if usage.output is not None:
+            line += f" output_tokens={usage.output}"
     if r.attempts > 1:
         line += f" attempts={r.attempts}"
     return f"{line} error={r.error}\n" if r.error else line + "\n"
@@ -90,9 +131,9 @@ def _as_json(now: str, prompt: Prompt | None, r: Record) -> str:
         "status": r.status,
         "ttft": r.ttft and round(r.ttft, 3),
         "duration": round(r.duration, 3),
-        "prompt_tokens": r.prompt_tokens,
-        "cached_tokens": r.cached_tokens,
-        "output_tokens": r.output_tokens,
+        "prompt_tokens": r.usage and r.usage.prompt,
+        "cached_tokens": r.usage and r.usage.cached,
+        "output_tokens": r.usage and r.usage.output,
         "attempts": r.attempts,
         "error": r.error,
     }

@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.member import Member
+from lbproxy.observe.logs import STDERR
 from lbproxy.observe.recorder import OTHER, Histogram, Recorder, Tally
 from lbproxy.routing.prompt import DEFAULT_TENANT
 
@@ -52,6 +53,8 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     yield _family("errors_total", "Requests that ended in an error.", "error", recorder.errors)
     yield _family("route_decisions_total", "Choices of a backend.", "reason", recorder.decisions)
     yield _family("retries_total", "Moves to another backend.", "cause", recorder.retries)
+    lost = {(): STDERR.dropped_lines}
+    yield _family("log_lines_dropped_total", "Lines that stderr did not take in time.", "", lost)
     for position, kind in enumerate(("prompt", "cached", "output")):
         tokens = {labels: counts[position] for labels, counts in recorder.tokens.items()}
         meaning = f"{kind.title()} tokens, as answers report them."

@@ -78,11 +78,11 @@ class Recorder:
             tally.estimated_tokens += prompt.tokens
             tally.predicted_hits += lease.cached_tokens
         if after:
-            self.retries[after.value] += 1
+            self.retries["unclear" if after is Outcome.ABORTED else after.value] += 1
 
     def finished(self, prompt: Prompt | None, record: Record) -> None:
         model, tenant = self.labels(prompt.model, prompt.tenant) if prompt else (OTHER, OTHER)
-        self.requests[record.route, model, record.status] += 1
+        self.requests[record.route or OTHER, model, record.status] += 1
         if record.error:
             self.errors[record.error] += 1
         if record.backend:
@@ -92,15 +92,15 @@ class Recorder:
                 tally = self.tallies[record.backend]
                 tally.ttft_sum += record.ttft
                 tally.ttft_count += 1
-        if record.prompt_tokens is not None or record.output_tokens is not None:
+        if usage := record.usage:
             tokens = self.tokens[model, tenant]
-            tokens[0] += record.prompt_tokens or 0
-            tokens[1] += record.cached_tokens or 0
-            tokens[2] += record.output_tokens or 0
+            tokens[0] += usage.prompt or 0
+            tokens[1] += usage.cached or 0
+            tokens[2] += usage.output or 0
         if self._log:
             self._log.write(prompt, record)
         if self._trace and prompt and prompt.blocks and record.status == 200:
-            output = record.output_tokens or record.events or 1
+            output = (usage and usage.output) or record.events or 1
             self._trace.write(prompt, time.time() - record.duration, output)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
-"""The HTTP path.
+"""The request path.
 
-A `ClientConnection` parses a `Request`. The `Frontend` admits it and reads it into a `Call`. The
-`Forwarder` gets it a backend and runs an `Exchange` there, which writes the answer to the client's
-`Reply`; if that fails before any output, it gets another. Shared state is reached only through
-`fleet.seam`.
+aiohttp's `Server` gives each request to the `Handler`, which admits it and reads it into a `Call`.
+A *flow* makes one or more *attempts*. Each takes a `Lease` from the request's `Ticket` and yields
+a backend's `Answer`, which the flow reads, or relays to the client's `Reply`. Shared state is
+reached only through `core.contract`.
 """

@@ -5,11 +5,13 @@ import hmac
 import re
 from collections.abc import Mapping
 
+from lbproxy.proxy.headers import RequestHeaders, to_bytes
 from lbproxy.routing.prompt import DEFAULT_TENANT
 from lbproxy.routing.refusal import Refusal
+from lbproxy.settings import Settings
 
-_TENANT = re.compile(rb"[ -~]{1,128}")
-_PRIORITY = re.compile(rb"[-+]?\d{1,20}")
+_TENANT = re.compile(r"[ -~]{1,128}")
+_PRIORITY = re.compile(r"[-+]?[0-9]{1,20}")
 _PRIORITY_LIMIT = 2**31  # vLLM's priorities are signed 32-bit numbers.
 
 
@@ -24,59 +26,54 @@ class _Keyring:
         digests = {hashlib.sha256(key.encode()).digest(): owner for key, owner in owners.items()}
         self._entries = {d[:8]: (d, owner or DEFAULT_TENANT) for d, owner in digests.items()}
 
-    def owner(self, noted: dict[bytes, bytes]) -> str | None:
-        scheme, _, token = noted.get(b"authorization", b"").partition(b" ")
-        for key in (token if scheme.lower() == b"bearer" else b"", noted.get(b"x-api-key", b"")):
-            digest = hashlib.sha256(key.strip()).digest()
+    def owner(self, headers: RequestHeaders) -> str | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = hashlib.sha256(to_bytes(key).strip()).digest()
             if (entry := self._entries.get(digest[:8])) and hmac.compare_digest(entry[0], digest):
                 return entry[1]
         return None
 
 
 class Access:
-    def __init__(
-        self,
-        api_keys: Mapping[str, str | None],
-        backend_key: str | None,
-        admin_key: str | None,
-        best_priorities: Mapping[str, int] | None,
-    ) -> None:
-        """Without `best_priorities`, any priority may be claimed."""
+    def __init__(self, settings: Settings) -> None:
+        api_keys, backend_key = settings.api_keys, settings.backend_api_key
         self._callers = _Keyring(api_keys) if api_keys else None
-        self._admins = _Keyring({admin_key: None}) if admin_key else None
+        self._admins = _Keyring({settings.admin_key: None}) if settings.admin_key else None
         self._backend_line = bearer_line(backend_key) if backend_key or api_keys else None
-        self._best_priorities = best_priorities
-        self.limits_priority = best_priorities is not None
+        self._tenants = settings.tenants_file
+        self.limits_priority = self._tenants is not None
 
-    def tenant(self, noted: dict[bytes, bytes]) -> str:
+    def tenant(self, headers: RequestHeaders) -> str:
         """Raises a 401 if keys are set and the caller has none of them."""
         if self._callers is None:
-            claimed = noted.get(b"x-tenant-id")
-            return claimed.decode() if claimed and _TENANT.fullmatch(claimed) else DEFAULT_TENANT
-        if (tenant := self._callers.owner(noted)) is None:
+            claimed = headers.get("x-tenant-id")
+            return claimed if claimed and _TENANT.fullmatch(claimed) else DEFAULT_TENANT
+        if (tenant := self._callers.owner(headers)) is None:
             raise Refusal(401, "invalid_api_key", "A valid API key is required.")
         return tenant
 
-    def require_admin(self, noted: dict[bytes, bytes], *, to_change: bool) -> None:
+    def require_admin(self, headers: RequestHeaders, to_change: bool) -> None:
         if self._admins is not None:
-            if self._admins.owner(noted) is None:
+            if self._admins.owner(headers) is None:
                 raise Refusal(401, "invalid_api_key", "The admin key is required.")
         elif to_change or self._backend_line is not None:
             raise Refusal(401, "invalid_api_key", "This needs LBPROXY_ADMIN_KEY, which is not set.")
 
-    def credentials(self, noted: dict[bytes, bytes]) -> bytes:
+    def credentials(self, headers: RequestHeaders) -> bytes:
         """The header lines that identify the request to the backend."""
         if self._backend_line is not None:
             return self._backend_line
         lines = b""
-        for name in (b"authorization", b"x-api-key"):
-            if name in noted:
-                lines += b"%b: %b\r\n" % (name, noted[name])
+        for name in ("authorization", "x-api-key"):
+            if name in headers:
+                lines += to_bytes(f"{name}: {headers[name]}\r\n")
         return lines
 
-    def grant_priority(self, tenant: str, header: bytes | None, in_body: int) -> int:
+    def grant_priority(self, tenant: str, header: str | None, in_body: int) -> int:
         """The header wins over the body, as in vLLM."""
         claimed = int(header) if header and _PRIORITY.fullmatch(header) else in_body
-        if (limits := self._best_priorities) is not None:
-            claimed = max(claimed, limits.get(tenant, limits.get(DEFAULT_TENANT, 0)))
+        if self._tenants is not None:
+            limits = self._tenants.get(tenant) or self._tenants.get(DEFAULT_TENANT)
+            claimed = max(claimed, limits.best_priority if limits else 0)
         return claimed and max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT - 1, claimed))

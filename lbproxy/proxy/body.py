@@ -1,61 +1,100 @@
 """Reads request bodies, within limits on size, time and total memory."""
 
 import asyncio
+from typing import Self
 
-from lbproxy.proxy.request import Request
+from aiohttp import HttpVersion11, web
+
 from lbproxy.routing.refusal import Refusal
 
 MIN_BYTES_PER_SECOND = 8 << 10  # Past the timeout, a body must have arrived at least this fast.
-_JOINED_ASIDE_BYTES = 4 << 20
+TENANT_SHARE = 7 / 8  # Of the room that the others leave, so that there is always some for them.
 
 
-class Bodies:
-    def __init__(self, max_size: int, max_total: int, timeout: float) -> None:
-        self._max_size, self._max_total, self._timeout = max_size, max_total, timeout
-        self.held = 0
-        """Bytes in memory. Whoever reads a body subtracts its length when done with it."""
+class Buffer:
+    """Counts the bytes that requests keep in memory."""
 
-    async def read(self, request: Request) -> bytes:
-        if not request.complete:
-            await self._wait_for_all(request)
-        parts, request.body_parts = request.body_parts, []
-        if request.body_size < _JOINED_ASIDE_BYTES:
-            body = b"".join(parts)
+    def __init__(self, size: int, max_body: int, timeout: float) -> None:
+        self.max_body, self.timeout = max_body, timeout
+        self._size, self._used = size, 0
+        self._by_tenant: dict[str, int] = {}
+
+    def has_room(self, tenant: str, more: int) -> bool:
+        own = self._by_tenant.get(tenant, 0)
+        room = self._size - self._used + own
+        return own + more <= (room * TENANT_SHARE if own else room)
+
+    def count(self, tenant: str, more: int) -> None:
+        self._used += more
+        if own := self._by_tenant.pop(tenant, 0) + more:
+            self._by_tenant[tenant] = own
+
+
+class Body:
+    """A request's body, and its account with the buffer. Both end with its `with` block."""
+
+    __slots__ = ("_buffer", "_charged", "data", "tenant")
+
+    def __init__(self, buffer: Buffer, tenant: str) -> None:
+        self._buffer, self.tenant, self._charged = buffer, tenant, 0
+        self.data: bytes | bytearray = b""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.data = b""  # A traceback may keep this object for long.
+        self._buffer.count(self.tenant, -self._charged)
+
+    def charge(self, more: int) -> bool:
+        """Count more bytes, or fewer. Return False if that is more than the buffer has room for."""
+        buffer, total = self._buffer, self._charged + more
+        buffer.count(self.tenant, -self._charged)
+        fits = more <= 0 or buffer.has_room(self.tenant, total)
+        buffer.count(self.tenant, total)
+        self._charged = total
+        return fits
+
+    def drop(self) -> None:
+        self.charge(-len(self.data))
+        self.data = b""
+
+    async def read(self, request: web.BaseRequest) -> None:
+        if request.headers.get("transfer-encoding", "chunked").lower() != "chunked":
+            raise Refusal(501, "not_implemented", "The only transfer coding supported is chunked.")
+        if request.content.is_eof():
+            self.data = request.content.read_nowait()
+            self._admit(len(self.data))
         else:
-            body = await self._join_aside(parts, request.body_size)
-        self._check(len(body), len(body))
-        self.held += len(body)
-        return body
+            await self._read_as_it_comes(request)
 
-    async def _join_aside(self, parts: list[bytes], size: int) -> bytes:
-        """Touching that much new memory is slow, and a large join releases the GIL."""
-        self._check(size, size)
-        self.held += size
-        try:
-            return await asyncio.to_thread(b"".join, parts)
-        finally:
-            self.held -= size
-
-    async def _wait_for_all(self, request: Request) -> None:
-        declared = int(request.noted.get(b"content-length", b"0")[-20:])  # Zeros may pad it.
-        self._check(declared, declared)
-        if request.http11 and request.noted.get(b"expect", b"").lower() == b"100-continue":
-            request.client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        time, counted = asyncio.get_running_loop().time, 0
+    async def _read_as_it_comes(self, request: web.BaseRequest) -> None:
+        buffer, content = self._buffer, request.content
+        declared = int(request.headers.get("content-length", "0")[-20:])  # Zeros may pad it.
+        self._check(declared, buffer.has_room(self.tenant, declared))
+        expects = request.headers.get("expect", "").lower() == "100-continue"
+        if expects and request.version == HttpVersion11 and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self.data, time = bytearray(), asyncio.get_running_loop().time
         start = time()
         try:
-            while not request.complete:
-                self._check(request.body_size, request.body_size - counted)
-                self.held += request.body_size - counted
-                counted = request.body_size
-                earned = min(time(), start + counted / MIN_BYTES_PER_SECOND)
-                await request.client.more_body(earned + self._timeout)
-        finally:
-            self.held -= counted
+            while not content.at_eof():
+                size = len(self.data)
+                self.data += content.read_nowait()
+                if len(self.data) == size:
+                    earned = min(time(), start + size / MIN_BYTES_PER_SECOND)
+                    async with asyncio.timeout_at(earned + buffer.timeout):
+                        self.data += await content.readany()
+                self._admit(len(self.data) - size)
+        except TimeoutError:
+            raise Refusal(408, "body_timeout", "The body stopped arriving.") from None
 
-    def _check(self, size: int, more: int) -> None:
-        if size > self._max_size:
-            message = f"The request body is larger than the limit of {self._max_size} bytes."
+    def _admit(self, more: int) -> None:
+        self._check(len(self.data), self.charge(more))
+
+    def _check(self, size: int, fits: bool) -> None:
+        if size > (limit := self._buffer.max_body):
+            message = f"The request body is larger than the limit of {limit} bytes."
             raise Refusal(413, "body_too_large", message)
-        if self.held + more > self._max_total:
+        if not fits:
             raise Refusal(503, "buffer_full", "The proxy holds too many requests. Try again soon.")

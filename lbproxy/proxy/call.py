@@ -1,74 +1,92 @@
-"""A request that is to be forwarded: what the scheduler is asked, and what a backend is sent."""
+"""A request that is to be forwarded: what it needs of the core, and what a backend is sent."""
 
-from typing import Any
+from typing import Any, Self
 
-from lbproxy.core.contract import Ask
-from lbproxy.proxy.access import Access
-from lbproxy.proxy.body import Bodies
+import msgspec
+from aiohttp import web
+from xxhash import xxh3_64_intdigest
+
+from lbproxy.core.contract import Needs
+from lbproxy.proxy.body import Body
+from lbproxy.proxy.config import Config
 from lbproxy.proxy.decode import decode_object
-from lbproxy.proxy.headers import session_hash
+from lbproxy.proxy.headers import call_lines, to_bytes
 from lbproxy.proxy.multipart import form_fields
-from lbproxy.proxy.request import Request
-from lbproxy.proxy.routes import Kind, Route, stored_id
+from lbproxy.proxy.routes import Api, Kind, Route, stored_id
 from lbproxy.routing.describe import describe
 from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.pool import Origin
 
 
-class Call:
-    __slots__ = ("_bodies", "_request", "ask", "body")
+class Call(msgspec.Struct, frozen=True, gc=False):
+    route: Route
+    method: bytes
+    target: bytes
+    lines: bytes
+    """The header lines that are the same for every backend."""
+    rank: str | None
+    """The caller's choice, which holds unless the backend is one rank."""
+    body: Body
+    needs: Needs
 
-    def __init__(self, request: Request, body: bytes, bodies: Bodies) -> None:
-        self._request, self.body, self._bodies = request, body, bodies
-
-    def prepare(
-        self, route: Route, tenant: str, request_id: str, access: Access, prefix_chars: int
-    ) -> None:
-        request, noted, fields = self._request, self._request.noted, self._fields()
-        prompt = (
-            describe(fields, prefix_chars, prefills=route.kind is Kind.PROMPT)
-            if fields
-            else Prompt()
-        )
-        prompt.tenant, prompt.body_bytes = tenant, len(self.body)
-        prompt.affinity = session_hash(noted) or prompt.affinity
-        claimed = noted.get(b"x-vllm-priority")
+    @classmethod
+    async def of(
+        cls, request: web.BaseRequest, route: Route, body: Body, request_id: str, config: Config
+    ) -> Self:
+        headers, access, fields = request.headers, config.access, await _fields(request, body)
+        prompt = _prompt(request, fields, config, route.kind is Kind.PROMPT)
+        prompt.tenant, prompt.body_bytes = body.tenant, len(body.data)
+        credentials, claimed = access.credentials(headers), headers.get("x-vllm-priority")
+        lines = call_lines(request.raw_headers, headers)
+        lines += b"%bx-request-id: %b\r\n" % (credentials, request_id.encode())
         # Under a limit the header always goes: vLLM may read a claim in the body that we cannot.
-        tells_vllm = access.limits_priority or claimed is not None or prompt.priority != 0
-        prompt.priority = access.grant_priority(tenant, claimed, prompt.priority)
-        if tells_vllm:
-            request.lines += b"x-vllm-priority: %d\r\n" % prompt.priority
-        credentials = access.credentials(noted)
-        request.lines += b"%bx-request-id: %b\r\n" % (credentials, request_id.encode())
-        if self.body or request.method not in (b"GET", b"HEAD"):
-            request.lines += b"content-length: %d\r\n" % len(self.body)
+        if access.limits_priority or claimed is not None or prompt.priority:
+            prompt.priority = access.grant_priority(body.tenant, claimed, prompt.priority)
+            lines += b"x-vllm-priority: %d\r\n" % prompt.priority
 
-        self.ask = ask = Ask(prompt, bool(prompt.blocks) or route.kind is Kind.UPLOAD)
+        needs = Needs(prompt, bool(prompt.blocks) or route.kind is Kind.UPLOAD)
         if route.kind is Kind.STORED:
-            ask.stored_id, ask.credentials = stored_id(request.path), credentials
+            needs.stored_id, needs.credentials = stored_id(request.rel_url.raw_path), credentials
         elif fields is not None:
-            ask.lacks_model, previous = not fields.get("model"), fields.get("previous_response_id")
-            if previous and isinstance(previous, str) and route.label == "/v1/responses":
-                ask.stored_id, ask.credentials = (
-                    previous.encode(errors="replace").decode(),
-                    credentials,
-                )
+            needs.lacks_model, previous = (
+                not fields.get("model"),
+                fields.get("previous_response_id"),
+            )
+            if previous and isinstance(previous, str) and route.api is Api.RESPONSES:
+                needs.stored_id = previous.encode(errors="replace").decode()
+                needs.credentials = credentials
+        # A client that takes us for a forward proxy sends a whole URL.
+        target = request.raw_path if request.raw_path[0] == "/" else request.rel_url.raw_path_qs
+        rank = headers.get("x-data-parallel-rank")
+        return cls(route, request.method.encode(), to_bytes(target), lines, rank, body, needs)
 
     def head(self, origin: Origin) -> bytes:
-        request, lines = self._request, self._request.lines
-        if (rank := request.noted.get(b"x-data-parallel-rank")) and origin.endpoint.rank is None:
-            lines += b"x-data-parallel-rank: %b\r\n" % rank
-        return origin.head(request.method, request.target, lines)
+        lines = self.lines
+        if self.body.data or self.method not in (b"GET", b"HEAD"):
+            lines += b"content-length: %d\r\n" % len(self.body.data)
+        if self.rank and origin.endpoint.rank is None:
+            lines += b"x-data-parallel-rank: %b\r\n" % to_bytes(self.rank)
+        return origin.head(self.method, self.target, lines)
 
-    def drop_body(self) -> None:
-        """Once output has begun the request cannot move, so a long stream need not keep it."""
-        self._bodies.held -= len(self.body)
-        self.body = self._request.lines = b""
 
-    def _fields(self) -> dict[str, Any] | None:
-        if not self.body:
-            return None
-        content_type = self._request.noted.get(b"content-type", b"")
-        if content_type[:10].lower() == b"multipart/":
-            return form_fields(content_type, self.body)
-        return decode_object(self.body)
+async def prompt_to_explain(request: web.BaseRequest, body: Body, config: Config) -> Prompt:
+    if (fields := await decode_object(body.data)) is None:
+        raise Refusal(400, "bad_body", "The body must be a JSON object.")
+    return _prompt(request, fields, config, prefills=True)
+
+
+async def _fields(request: web.BaseRequest, body: Body) -> dict[str, Any] | None:
+    content_type = request.headers.get("content-type", "")
+    if content_type[:10].lower() == "multipart/":
+        return form_fields(to_bytes(content_type), body.data)
+    return await decode_object(body.data) if body.data else None
+
+
+def _prompt(
+    request: web.BaseRequest, fields: dict[str, Any] | None, config: Config, prefills: bool
+) -> Prompt:
+    prompt = describe(fields or {}, config.settings.prefix_char_length, prefills=prefills)
+    if session := request.headers.get("x-session-id"):
+        prompt.affinity = xxh3_64_intdigest(to_bytes(session))
+    return prompt

@@ -1,48 +1,66 @@
 """Decodes a JSON request body in bounded time, since decoding holds the event loop.
 
-The time depends on the number of values far more than on the bytes: 64 MiB of `[],` would take
-seconds. An ordinary body is decoded whole. Of a huge or dense one we read the top level and the
-start of each long field, which is all that placement needs.
+The time depends on the values far more than on the bytes: 64 MiB of `[],` would take seconds. So a
+large body is measured first, a slice at a time. Unless it is huge or dense it is decoded whole.
+Otherwise we read its top level and the start of each long field, which placement can go by.
 """
 
+import asyncio
 import json
-import random
+import weakref
 from typing import Any
 
 import msgspec
 import pydantic_core
 
-_ALWAYS_WHOLE_BYTES = 512 << 10
-_WHOLE_BYTES = 8 << 20
-_WHOLE_VALUES = 80_000
-_OUTLINE_VALUES = 12_000_000
-_OUTLINE_FIELD_BYTES = 256 << 10
+_SLICE_BYTES = 256 << 10  # A body of one slice is quick to decode, whatever it holds.
+_WHOLE_BYTES = 24 << 20
+_WHOLE_SYNTAX_BYTES = 1 << 20  # Outside strings.
+_SURROGATES = 200_000  # A lone one is a hundred times as slow to hash as a letter.
+_OUTLINE_SYNTAX_BYTES = 24 << 20
+_DENSE_FIELD_BYTES = 256 << 10
+_LONG_FIELD_BYTES = 8 << 20
 _OUTLINE_FIELDS = (
     *("model", "stream", "priority", "max_tokens", "max_completion_tokens", "max_output_tokens"),
-    *("cache_salt", "prompt_cache_key", "previous_response_id"),
-    *("system", "instructions", "tools", "messages", "input", "prompt", "token_ids"),
+    *("cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort"),
+    *("prompt_cache_key", "previous_response_id", "system", "instructions", "tools", "documents"),
+    *("messages", "input", "prompt", "token_ids", "query", "text_1", "texts"),
 )
+_ODD_VALUES = ((b"NaN", b"1e0"), (b"Infinity", b"10000000"), (b"\\ud", b"\\u1"), (b"\\uD", b"\\u1"))
 
 _decode = msgspec.json.Decoder().decode
 _decode_outline = msgspec.json.Decoder(
     msgspec.defstruct("Outline", [(name, msgspec.Raw, msgspec.Raw()) for name in _OUTLINE_FIELDS])
 ).decode
+_turns: weakref.WeakKeyDictionary[object, asyncio.Lock] = weakref.WeakKeyDictionary()
 
 
-def decode_object(body: bytes) -> dict[str, Any] | None:
+async def decode_object(body: bytes | bytearray) -> dict[str, Any] | None:
     """Return the body's fields, or None if it is no JSON object or too dense to read."""
     try:
-        if len(body) <= _ALWAYS_WHOLE_BYTES:
+        if len(body) <= 2 * _SLICE_BYTES:
             return _whole(body)
-        values = _estimate_values(body)
-        if values <= _WHOLE_VALUES and len(body) <= _WHOLE_BYTES:
-            return _whole(body)
-        return _outline(body) if values <= _OUTLINE_VALUES else None
+        async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            return await _decode_large(body)
     except (ValueError, RecursionError):
         return None
 
 
-def _whole(body: bytes) -> dict[str, Any] | None:
+async def _decode_large(body: bytes | bytearray) -> dict[str, Any] | None:
+    syntax, surrogates = await _measure(body)
+    if syntax <= _WHOLE_SYNTAX_BYTES and len(body) <= _WHOLE_BYTES and surrogates <= _SURROGATES:
+        return _whole(body)
+    if syntax > _OUTLINE_SYNTAX_BYTES:
+        return None
+    field_bytes = _LONG_FIELD_BYTES if syntax <= _WHOLE_SYNTAX_BYTES else _DENSE_FIELD_BYTES
+    try:
+        return _outline(body, field_bytes)
+    except msgspec.DecodeError:
+        await asyncio.sleep(0)
+        return _outline(await _made_strict(body), field_bytes)
+
+
+def _whole(body: bytes | bytearray) -> dict[str, Any] | None:
     try:
         value = _decode(body)
     except ValueError:
@@ -50,18 +68,36 @@ def _whole(body: bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _estimate_values(body: bytes) -> int:
-    # An exact count costs as much as the decoding. The stride is a random prime, so that no
-    # regular body can keep its punctuation between the samples.
-    stride = random.choice((101, 103, 107, 109, 113, 127, 131, 137))
-    sample = body[random.randrange(stride) :: stride]
-    return stride * (sample.count(b",") + sample.count(b"[") + sample.count(b"{"))
+async def _measure(body: bytes | bytearray) -> tuple[int, int]:
+    """Count the bytes outside strings, but for white space; and the escaped surrogates."""
+    syntax, surrogates, in_string, escape = 0, 0, False, b""
+    for start in range(0, len(body), _SLICE_BYTES):
+        piece = escape + body[start : start + _SLICE_BYTES]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            surrogates += piece.count(b"\\ud") + piece.count(b"\\uD")
+        escape, parts = b"\\" * piece.endswith(b"\\"), piece.split(b'"')
+        syntax += len(b"".join(parts[in_string::2]).translate(None, b" \t\r\n")) + len(parts) // 2
+        in_string ^= len(parts) % 2 == 0
+        await asyncio.sleep(0)
+    return syntax, surrogates
 
 
-def _outline(body: bytes) -> dict[str, Any]:
-    outline, fields, budget = _decode_outline(body), {}, 2 * _OUTLINE_FIELD_BYTES
+async def _made_strict(body: bytes | bytearray) -> bytearray:
+    """A copy that msgspec accepts, at the price of some odd values and every escaped emoji."""
+    copy = bytearray(body)
+    for start in range(0, len(copy), _SLICE_BYTES):
+        part = slice(start, start + _SLICE_BYTES + len(b"Infinity"))
+        for odd, plain in _ODD_VALUES:
+            copy[part] = copy[part].replace(odd, plain)
+        await asyncio.sleep(0)
+    return copy
+
+
+def _outline(body: bytes | bytearray, field_bytes: int) -> dict[str, Any]:
+    outline, fields, budget = _decode_outline(body), {}, 2 * field_bytes
     for name in _OUTLINE_FIELDS:
-        if start := bytes(memoryview(getattr(outline, name))[: min(budget, _OUTLINE_FIELD_BYTES)]):
+        if start := bytes(memoryview(getattr(outline, name))[: min(budget, field_bytes)]):
             budget -= len(start)
             try:
                 fields[name] = pydantic_core.from_json(start, allow_partial="trailing-strings")

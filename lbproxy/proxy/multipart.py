@@ -9,7 +9,7 @@ _MAX_PARTS = 256
 _MAX_FIELD_BYTES = 4096
 
 
-def form_fields(content_type: bytes, body: bytes) -> dict[str, Any] | None:
+def form_fields(content_type: bytes, body: bytes | bytearray) -> dict[str, Any] | None:
     if (boundary := _BOUNDARY.search(content_type)) is None:
         return None
     delimiter = b"\r\n--" + boundary[1].strip()

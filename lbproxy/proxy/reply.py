@@ -1,125 +1,194 @@
-"""Writes the answer to a client."""
+"""The client's side of a request: its answer, its deadline, its errors and its record."""
 
 import asyncio
-import re
+import logging
 import socket
 import struct
-from email.utils import formatdate
-from http import HTTPStatus
+from typing import Self, cast
 
-from lbproxy.core.contract import Record
+from aiohttp import HttpVersion11, web
+
+from lbproxy.core.contract import Outcome, Record
+from lbproxy.proxy import events
+from lbproxy.proxy.answer import Answer, no_answer
 from lbproxy.proxy.errors import error_body, error_event, error_headers
-from lbproxy.proxy.request import Request
+from lbproxy.proxy.headers import reply_headers
+from lbproxy.proxy.routes import Api
+from lbproxy.proxy.server import Farewell
 from lbproxy.routing.refusal import Refusal
+from lbproxy.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _SILENCE_CHECKS = 4  # Per keep-alive interval, which spares each event a look at the clock.
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
-_CORS_LINE = re.compile(rb"(?m)^access-control-.*\n")
-_EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\n"
+_EVENT_STREAM = ("Content-Type", "text/event-stream; charset=utf-8")
+
+HeaderList = list[tuple[str, str]]
 
 
 class Reply:
+    """Whatever ends its `with` block, it leaves a `response` for aiohttp and a complete record."""
+
     __slots__ = (
-        "_client", "_events", "_is_silent", "_request", "_transport", "begun", "chunked", "cors",
-        "placement", "record", "started",
+        "_answer", "_connection", "_events", "_interruption", "_is_silent", "_loop", "_request",
+        "_settings", "_started", "_task", "_timers", "_transport", "begun", "chunked", "headers",
+        "record", "response",
     )  # fmt: skip
+    response: web.StreamResponse
 
-    def __init__(self, request: Request, record: Record, now: float) -> None:
-        self._request, self._transport, self.record = request, request.client.transport, record
-        self._client, self.started, self._is_silent = request.client, now, True
-        self.placement = b""
-        self.cors = b""  # If set, these lines replace the backend's word on origins.
+    def __init__(self, request: web.BaseRequest, record: Record, settings: Settings) -> None:
+        self._request, self.record, self._settings = request, record, settings
+        self._connection = request.protocol
+        self._transport = cast(asyncio.Transport, self._connection.transport)
+        self._task = cast(asyncio.Task[None], asyncio.current_task())
+        self._loop = self._task.get_loop()
+        self._started = self._loop.time()
+        self.headers = {"x-request-id": record.request_id}
+        """The proxy's own, which go on whatever answer there is."""
         self.begun = False  # A status has been sent, and cannot be taken back.
-        self.chunked = self._events = False
+        self.chunked = self._events = self._is_silent = False
+        self._answer: Answer | None = None
+        self._interruption: tuple[int, str, str] | None = None
+        self._timers: list[asyncio.Task[None] | asyncio.TimerHandle] = []
 
-    def whole(self, status: int, lines: bytes, body: bytes) -> None:
-        if status not in (204, 304):
-            lines += b"content-length: %d\r\n" % len(body)
-        head, body = self._head(status, lines), b"" if self._request.method == b"HEAD" else body
-        if self._request.keep_alive:
-            self._client.outbox.post(self._transport, head, body)
-        else:
-            self.send(head + body)
+    def __enter__(self) -> Self:
+        if limit := self._settings.request_timeout:
+            late = (504, "request_timeout", "The request took longer than the proxy allows.")
+            self._timers.append(self._loop.call_later(limit, self.interrupt, *late))
+        return self
 
-    def own(self, status: int, headers: dict[str, str], body: bytes) -> None:
-        """A whole answer that comes from no backend."""
-        fields = (*headers.items(), ("date", formatdate(usegmt=True)))
-        self.whole(status, "".join(f"{name}: {value}\r\n" for name, value in fields).encode(), body)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        """A cancellation ends here too: in aiohttp's task, its traceback would keep every frame."""
+        while self._timers:
+            self._timers.pop().cancel()
+        record, answer, self._answer = self.record, self._answer, None
+        if isinstance(error, Refusal):
+            self._refuse(error)
+        elif error and self._interruption:
+            self._task.uncancel()
+            self._refuse(Refusal(*self._interruption))
+        elif isinstance(error, (asyncio.CancelledError, ConnectionError)):
+            record.error, self.response = "client_left", web.Response()
+            self._connection.force_close()
+        elif error:
+            log.error("Request %s failed in the proxy", record.request_id, exc_info=error)
+            self._refuse(Refusal(500, "internal_error", "The proxy failed."))
+        if error:
+            error.__traceback__ = None
+        if answer:
+            record.events, record.usage = answer.pieces, answer.lease.usage
+        record.duration = self._loop.time() - self._started
+        return True
 
-    def begin(self, status: int, lines: bytes, length: bytes | None, *, events: bool) -> None:
-        if self.begun:
+    def interrupt(self, status: int, code: str, message: str) -> None:
+        """End the request with this error, whatever it is waiting for."""
+        if self._interruption is None:
+            self._interruption = (status, code, message)
+            self._task.cancel()
+
+    def keep_alive(self) -> None:
+        """From now on, send a comment whenever nothing else has been sent for a while."""
+        if silence := self._settings.stream_keepalive:
+            self._timers.append(asyncio.create_task(self._fill_silences(silence)))
+
+    def whole(self, status: int, headers: HeaderList, body: bytes) -> None:
+        kind = web.Response if self._request.content.is_eof() else Farewell
+        self.response = kind(status=status, headers=self._head(status, headers), body=body)
+
+    async def pass_on(self, answer: Answer) -> None:
+        """Send a backend's answer, as far as it is sound. Raises `Refusal` if none of it can go."""
+        record, self._answer = self.record, answer
+        if answer.verdict is Outcome.SERVED:
+            if answer.streamed:
+                record.ttft = self._loop.time() - self._started
+            if answer.call.route.api is Api.RESPONSES:
+                record.stored_id = events.response_id(b"".join(answer.held))
+        if self.begun and not answer.is_events:  # A keep-alive has promised a stream.
+            message = events.error_message(b"".join(answer.held))
+            status = answer.status if answer.status >= 400 else 502
+            raise Refusal(status, "backend_error", message or "The backend sent no stream.")
+        if answer.ended and not answer.is_events:
+            self.whole(answer.status, reply_headers(answer.headers), await answer.read())
             return
-        self._events = events
-        if length is not None and not events:  # To events, comments and an error may be added.
-            lines += b"content-length: %b\r\n" % length
-        elif self._request.http11:
-            self.chunked = True
-            lines += b"x-accel-buffering: no\r\ntransfer-encoding: chunked\r\n"
-        else:
-            self._request.keep_alive = False  # For HTTP/1.0, the close marks the end.
-            lines += b"x-accel-buffering: no\r\n"
-        self.send(self._head(status, lines))
+        length = None if answer.is_events else answer.fields.get(b"content-length")
+        await self._begin(answer.status, reply_headers(answer.headers), answer.is_events, length)
+        await answer.relay(self)
+
+    def conclude(self, answer: Answer) -> None:
+        """End as the answer did: with its own error or abort, or visibly cut."""
+        if answer.flaw:
+            self.record.error = "backend_error"
+            self.write(b"".join(answer.held))
+        if answer.failure:
+            raise no_answer(answer.failure)
+
+    async def pass_comments(self, answer: Answer, comments: bytes) -> None:
+        await self._begin(200, reply_headers(answer.headers), True)
+        if self.write(comments):
+            await self.drain()
 
     def write(self, data: bytes) -> bool:
-        return self.send(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
+        if not data:
+            return False
+        return self.write_chunk(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
 
-    def send(self, framed: bytes) -> bool:
-        """Return True if the client has fallen behind, and should be waited for."""
+    def write_chunk(self, chunk: bytes) -> bool:
+        """Straight to the transport, between aiohttp's head and its last chunk."""
         if self._transport.is_closing():
             return False
-        self._transport.write(framed)
+        self._transport.write(chunk)
         self._is_silent = False
-        return self._client.backed_up
+        return self._connection.writing_paused
 
     async def drain(self) -> None:
-        await self._client.drain()
+        await self._request.writer.drain()
 
-    def end(self) -> None:
-        if self.chunked:
-            self.send(b"0\r\n\r\n")
+    async def _begin(
+        self, status: int, headers: HeaderList, is_events: bool, length: bytes | None = None
+    ) -> None:
+        if self.begun:
+            return
+        self._events, self.begun = is_events, True
+        self.chunked = length is None and self._request.version == HttpVersion11
+        headers.append(
+            ("Content-Length", length.decode()) if length else ("x-accel-buffering", "no")
+        )
+        self.response = web.StreamResponse(status=status, headers=self._head(status, headers))
+        if not (length or self.chunked):
+            self.response.force_close()  # For HTTP/1.0, the close marks the end.
+        await self.response.prepare(self._request)
 
-    async def keep_alive(self, silence: float) -> None:
-        """Until cancelled, send a comment whenever nothing has been sent for that long."""
+    def _head(self, status: int, headers: HeaderList) -> HeaderList:
+        record = self.record
+        record.status = status
+        if self._settings.cors_origins:
+            headers = [header for header in headers if not header[0].startswith("access-control-")]
+        if record.backend and record.reason and not self._settings.hide_placement:
+            headers += (("x-lbproxy-backend", record.backend), ("x-lbproxy-reason", record.reason))
+        return [*headers, *self.headers.items()]
+
+    def _refuse(self, refusal: Refusal) -> None:
+        """Answer with an error, or cut an answer that has begun so that it cannot pass as whole."""
+        self.record.error, path = refusal.code, self._request.rel_url.raw_path
+        if not self.begun:
+            self.headers = error_headers(refusal) | self.headers
+            self.whole(refusal.status, [], error_body(refusal, path))
+            return
+        if self._events:
+            self.write(error_event(refusal, path))
+        elif self._request.version != HttpVersion11 and not self._transport.is_closing():
+            # With no framing and no events, only a reset tells this from the end.
+            sock = self._transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._connection.force_close()  # Flushes, and leaves out the last chunk.
+
+    async def _fill_silences(self, silence: float) -> None:
         quiet_checks = 0
-        while self._events or not self.begun:
+        while self._connection.connected and (self._events or not self.begun):
             if quiet_checks == _SILENCE_CHECKS:
-                self.begin(200, _EVENT_STREAM, None, events=True)
+                await self._begin(200, [_EVENT_STREAM], True)
                 self.write(b": keep-alive\n\n")
                 quiet_checks = 0
             self._is_silent = True
             await asyncio.sleep(silence / _SILENCE_CHECKS)
             quiet_checks = quiet_checks + 1 if self._is_silent else 0
-
-    def refuse(self, refusal: Refusal) -> None:
-        """Answer with an error, or cut an answer that has begun so that it cannot pass as whole."""
-        self.record.error, path = refusal.code, self._request.path
-        if not self.begun:
-            self.own(refusal.status, error_headers(refusal), error_body(refusal, path))
-            return
-        if self._events:
-            self.write(error_event(refusal, path))
-        elif not (self._request.http11 or self._transport.is_closing()):
-            # With no framing and no events, only a reset tells this from the end.
-            sock = self._transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self._transport.close()  # Flushes, and leaves out the last chunk.
-
-    def _head(self, status: int, lines: bytes) -> bytes:
-        request, record = self._request, self.record
-        self.begun, record.status = True, status
-        if self.cors:
-            lines = _CORS_LINE.sub(b"", lines)
-        if not (request.keep_alive and request.complete):
-            request.keep_alive = False
-            lines += b"connection: close\r\n"
-        elif not request.http11:
-            lines += b"connection: keep-alive\r\n"
-        return b"HTTP/1.%d %d %b\r\n%b%b%bx-request-id: %b\r\n\r\n" % (
-            request.http11,
-            status,
-            _PHRASES.get(status, b""),
-            lines,
-            self.cors,
-            self.placement,
-            record.request_id.encode(),
-        )

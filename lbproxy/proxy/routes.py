@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from lbproxy.proxy.request import Request
+from aiohttp import web
+
 from lbproxy.routing.refusal import Refusal
 
 
@@ -18,72 +19,86 @@ class Kind(Enum):
     MODELS = auto()
     STATUS = auto()  # Needs no key.
     ADMIN_READ = auto()
+    EXPLAIN = auto()
     ADMIN_CHANGE = auto()
+
+
+FORWARDED = (Kind.PROMPT, Kind.UPLOAD, Kind.PLAIN, Kind.STORED)
+RECORDED = (*FORWARDED, Kind.MODELS, Kind.ADMIN_CHANGE)
+
+
+class Api(StrEnum):
+    """The dialect of a route's bodies and events."""
+
+    CHAT = "/v1/chat/completions"
+    COMPLETIONS = "/v1/completions"
+    MESSAGES = "/v1/messages"
+    RESPONSES = "/v1/responses"
+    OTHER = ""
 
 
 class Route(NamedTuple):
     label: str
     """For logs and metrics, in place of a path that a client could vary without end."""
     kind: Kind
-    methods: tuple[bytes, ...]
+    methods: tuple[str, ...]
+    api: Api = Api.OTHER
 
 
-_POST, _GET = (b"POST",), (b"GET", b"HEAD")
+_POST, _GET = ("POST",), ("GET", "HEAD")
 _PROMPT_PATHS = """
-    /v1/chat/completions /v1/chat/completions/batch /v1/completions /v1/responses /v1/messages
-    /generative_scoring /inference/v1/generate /v1/embeddings /v2/embed /pooling /classify
-    /score /v1/score /rerank /v1/rerank /v2/rerank
+    /v1/chat/completions/batch /generative_scoring /inference/v1/generate /v1/embeddings /v2/embed
+    /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
 """
 _FIXED = {
-    path.encode(): Route(path, kind, methods)
+    path: Route(path, kind, methods)
     for paths, kind, methods in (
         (_PROMPT_PATHS, Kind.PROMPT, _POST),
         ("/v1/audio/transcriptions /v1/audio/translations", Kind.UPLOAD, _POST),
         ("/v1/messages/count_tokens /tokenize /detokenize", Kind.PLAIN, _POST),
-        ("/tokenizer_info", Kind.PLAIN, (b"GET",)),
+        ("/tokenizer_info", Kind.PLAIN, ("GET",)),
         ("/v1/models", Kind.MODELS, _GET),
         ("/health /ready /metrics /admin /admin/", Kind.STATUS, _GET),
         ("/admin/status", Kind.ADMIN_READ, _GET),
-        ("/admin/explain", Kind.ADMIN_READ, _POST),
+        ("/admin/explain", Kind.EXPLAIN, _POST),
         ("/admin/drain /admin/undrain /admin/add /admin/remove", Kind.ADMIN_CHANGE, _POST),
     )
     for path in paths.split()
-}
+} | {api.value: Route(api.value, Kind.PROMPT, _POST, api) for api in Api if api}
 _MODEL = Route("/v1/models/{id}", Kind.MODELS, _GET)
-_RETRIEVE = Route("/v1/responses/{id}", Kind.STORED, (b"GET",))
+_RETRIEVE = Route("/v1/responses/{id}", Kind.STORED, ("GET",))
 _CANCEL = Route("/v1/responses/{id}/cancel", Kind.STORED, _POST)
 _STORED_PATH = re.compile(r"/v1/responses/([^/]+)(/cancel)?")
-_ANY_METHOD = (*_GET, *_POST, b"PUT", b"PATCH", b"DELETE")
+_ANY_METHOD = (*_GET, *_POST, "PUT", "PATCH", "DELETE")
 
 
 class Routes:
     def __init__(self, extra: Iterable[str]) -> None:
         self._extra = [Route(pattern, Kind.PROMPT, _ANY_METHOD) for pattern in extra]
 
-    def find(self, request: Request) -> Route:
-        route = _FIXED.get(request.target) or self._find_by_path(request.path)
+    def find(self, request: web.BaseRequest, reply_headers: dict[str, str]) -> Route:
+        route = _FIXED.get(request.raw_path) or self._find_by_path(request.rel_url.raw_path)
         if route is None:
             raise Refusal(404, "not_found", "There is no such route.")
         if request.method not in route.methods:
-            raise Refusal(
-                405, "method_not_allowed", f"Use {route.methods[0].decode()} on this route."
-            )
+            reply_headers["Allow"] = ", ".join(route.methods)
+            raise Refusal(405, "method_not_allowed", f"Use {route.methods[0]} on this route.")
         return route
 
     def _find_by_path(self, path: str) -> Route | None:
-        if route := _FIXED.get(path.encode()):
+        if route := _FIXED.get(path):
             return route
         if path.startswith("/v1/models/"):
             return _MODEL
         # The backend, or a proxy before it, would decode and resolve these to another route.
         if any(segment in (".", "..") for segment in re.split(r"[/\\]", unquote(path))):
             return None
+        if (match := _STORED_PATH.fullmatch(path)) and "/" not in unquote(match[1]):
+            return _CANCEL if match[2] else _RETRIEVE
         for route in self._extra:
             pattern = route.label
             if path == pattern or (pattern.endswith("*") and path.startswith(pattern[:-1])):
                 return route
-        if (match := _STORED_PATH.fullmatch(path)) and "/" not in unquote(match[1]):
-            return _CANCEL if match[2] else _RETRIEVE
         return None
 
 

@@ -60,7 +60,7 @@ class _Server:
         self._stepped.clear()
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        fields, chat = decode_object(await request.read()) or {}, "chat" in request.path
+        fields, chat = await decode_object(await request.read()) or {}, "chat" in request.path
         if not fields.get(needed := "messages" if chat else "prompt"):
             return _error(400, "BadRequestError", f"The body must be JSON with `{needed}`.")
         prompt = describe(fields, prefix_chars=0)

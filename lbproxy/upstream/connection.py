@@ -47,8 +47,8 @@ class Connection(asyncio.Protocol):
         self._listener: Listener | None = None
         self._headers: Headers | None = None  # None outside a head; trailers are dropped.
         self._head_bytes = 0
-        self.shortcut: Callable[[bytes, int], bool] | None = None
-        """Offered each read that is one whole chunk, still framed, and the index of its content.
+        self.shortcut: Callable[[bytes], bool] | None = None
+        """Offered each read that is one whole chunk, still framed.
 
         Most reads of a stream are. If it takes the chunk, the parser and `on_data` never see it.
         """
@@ -59,7 +59,7 @@ class Connection(asyncio.Protocol):
         """False if only the close marks this reply's end, so that a cut looks the same."""
         return self._framed
 
-    def send(self, head: bytes, body: bytes, listener: Listener) -> None:
+    def send(self, head: bytes, body: bytes | bytearray, listener: Listener) -> None:
         self._listener, self._answered, self._framed = listener, False, True
         self._bodiless = head.startswith(b"HEAD ")
         self._outbox.post(self.transport, head, body)
@@ -75,7 +75,7 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._between_chunks and self.shortcut:
             line = _SIZE_LINES.get(len(data))
-            if line and data.startswith(line) and self.shortcut(data, len(line)):
+            if line and data.startswith(line) and self.shortcut(data):
                 return
         assert self._parser is not None
         self._between_chunks = False

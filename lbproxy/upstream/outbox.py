@@ -11,10 +11,10 @@ MAX_MESSAGES = 16  # In a burst, the first requests must not wait for the last t
 
 class Outbox:
     def __init__(self) -> None:
-        self._messages: list[tuple[asyncio.Transport, tuple[bytes, bytes]]] = []
+        self._messages: list[tuple[asyncio.Transport, tuple[bytes, bytes | bytearray]]] = []
         self._loop = asyncio.get_running_loop()
 
-    def post(self, transport: asyncio.Transport, head: bytes, body: bytes) -> None:
+    def post(self, transport: asyncio.Transport, head: bytes, body: bytes | bytearray) -> None:
         """The caller must not write to the transport or close it until it has yielded."""
         if not self._messages:
             self._loop.call_soon(self._flush)

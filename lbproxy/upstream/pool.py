@@ -4,6 +4,7 @@ import asyncio
 import errno
 import ssl
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,13 +33,13 @@ class Page(NamedTuple):
 class Origin:
     """One backend's idle connections, and the parts of a request that never change for it."""
 
-    __slots__ = ("_loop", "_pool", "endpoint", "head_lines", "idle", "name", "prefix")
+    __slots__ = ("_pool", "endpoint", "head_lines", "idle", "loop", "name", "prefix")
 
     def __init__(self, endpoint: Endpoint, pool: "Pool") -> None:
         self.endpoint, self.name = endpoint, endpoint.name
         self.prefix, self.head_lines = endpoint.prefix.encode(), endpoint.head_lines()
         self.idle: deque[Connection] = deque()
-        self._pool, self._loop = pool, asyncio.get_running_loop()
+        self._pool, self.loop = pool, asyncio.get_running_loop()
 
     def head(self, method: bytes, target: bytes, header_lines: bytes) -> bytes:
         parts = (method, self.prefix, target, self.head_lines, header_lines)
@@ -48,7 +49,7 @@ class Origin:
         """The latest idle connection: that lets the older ones expire after a burst."""
         while self.idle:
             connection = self.idle.pop()
-            fresh = self._loop.time() - connection.idle_since < IDLE_SECONDS
+            fresh = self.loop.time() - connection.idle_since < IDLE_SECONDS
             if fresh and not connection.transport.is_closing():
                 return connection
             connection.abort()
@@ -58,7 +59,7 @@ class Origin:
         endpoint, pool = self.endpoint, self._pool
         try:
             async with asyncio.timeout(pool.connect_timeout):
-                _, connection = await self._loop.create_connection(
+                _, connection = await self.loop.create_connection(
                     lambda: Connection(self._park, pool.outbox),
                     endpoint.host,
                     endpoint.port,
@@ -67,18 +68,23 @@ class Origin:
                 )
         except OSError as error:
             if error.errno in _LOCAL_ERRORS or _out_of_descriptors():
-                raise Exhausted(str(error)) from error
+                if not pool.make_way():
+                    raise Exhausted(str(error)) from error
+                await asyncio.sleep(0.01)  # The event loop frees descriptors over a few turns.
+                return await self.connect()
             raise Unreachable(str(error) or "the connection timed out") from error
         return connection
 
     def _park(self, connection: Connection) -> None:
-        connection.idle_since = self._loop.time()
+        connection.idle_since = self.loop.time()
         self._pool.origin(self.endpoint).idle.append(connection)  # A sweep may have dropped us.
 
 
 class Pool:
     def __init__(self, connect_timeout: float, ca_file: Path | None = None) -> None:
         self.connect_timeout, self.outbox = connect_timeout, Outbox()
+        self.make_way: Callable[[], bool] = lambda: False
+        """Frees some descriptors, if it can."""
         self._ca_file = ca_file
         self._tls: ssl.SSLContext | None = None
         self._origins: dict[Endpoint, Origin] = {}

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import re
 import signal
 
@@ -7,7 +8,7 @@ import aiohttp
 import pytest
 
 from tests.support.backend import DONE, TOKEN, answer, hold, recorded, replay
-from tests.support.lab import chat, until
+from tests.support.lab import LBPROXY, chat, until
 
 
 async def with_open_stream(lab, **settings):
@@ -124,7 +125,7 @@ async def test_the_version_is_printed(lbproxy):
 
 
 async def test_a_drain_waits_for_a_client_to_take_the_end_of_its_answer(lab):
-    body = b"data: %b\n\n" % (b"a" * (30 << 20))
+    body = b"data: %b\n\n%b" % (b"a" * (30 << 20), DONE)
     proxy = await lab.proxy([await lab.backend(behave=replay(body, len(body)))])
     response = await proxy.open(chat(stream=True))
     drained = asyncio.create_task(proxy.relay.drain(0, 600))
@@ -132,3 +133,29 @@ async def test_a_drain_waits_for_a_client_to_take_the_end_of_its_answer(lab):
     assert not drained.done()
     assert await response.read() == body
     await drained
+
+
+async def test_a_request_id_cannot_forge_fields_in_the_log(lab):
+    proxy = await lab.process([await lab.backend()])
+    await proxy.post(headers={"x-request-id": '"a'})
+    await until(lambda: 'request id="\\"a" route=' in proxy.log)
+
+
+async def test_a_log_that_nobody_reads_costs_lines_and_nothing_else(lab, tmp_path):
+    os.mkfifo(pipe := tmp_path / "stderr")
+    with open(os.open(pipe, os.O_RDWR), "rb") as log:  # noqa: ASYNC230
+        small = "from lbproxy.observe import logs; logs.MAX_UNWRITTEN_BYTES = 1000"
+        (tmp_path / "sitecustomize.py").write_text(small)
+        script = f'(head -n 2 {pipe} &); exec "$@" 2>{pipe}'
+        proxy = await lab.process(
+            [await lab.backend()],
+            program=("sh", "-c", script, "sh", *LBPROXY),
+            env={"PYTHONPATH": str(tmp_path)},
+            drain_timeout=0,
+        )
+        while not await proxy.metric("log_lines_dropped_total"):
+            calls = [proxy.where(headers={"x-request-id": "a" * 128}) for _ in range(100)]
+            await asyncio.gather(*calls)
+        proxy.process.terminate()
+        assert await proxy.process.wait() == 0
+        assert b" request id=" in log.read1()

@@ -69,3 +69,36 @@ async def test_workers_do_not_outlive_their_parent(lab):
             return True
 
     assert await until(port_is_closed)
+
+
+HASTY = "from lbproxy.core import link; link.BEAT_SECONDS = 0.3"
+
+
+@pytest.fixture
+def hasty(tmp_path):
+    """Variables under which every process gives up on a silent one sooner."""
+    (tmp_path / "sitecustomize.py").write_text(HASTY)
+    return {"PYTHONPATH": str(tmp_path)}
+
+
+async def test_a_frozen_worker_is_replaced(lab, hasty):
+    proxy = await lab.process([await lab.backend()], workers=2, env=hasty)
+    victim = min(children(proxy.process.pid))
+    os.kill(victim, signal.SIGSTOP)
+    answers = await asyncio.gather(*(proxy.post() for _ in range(20)))
+    await until(lambda: victim not in children(proxy.process.pid))
+    assert {response.status for response in answers} == {200}
+
+
+async def test_health_fails_while_the_scheduler_is_frozen(lab, hasty):
+    proxy = await lab.process([await lab.backend()], workers=2, env=hasty)
+    workers = children(proxy.process.pid)
+
+    async def health_is(status):
+        return (await proxy.get("/health")).status == status
+
+    proxy.process.send_signal(signal.SIGSTOP)
+    await until(lambda: health_is(503))
+    proxy.process.send_signal(signal.SIGCONT)
+    await until(lambda: health_is(200))
+    assert ((await proxy.post()).status, children(proxy.process.pid)) == (200, workers)

@@ -85,3 +85,10 @@ async def test_a_follow_up_passes_the_bound_but_waits_at_the_cap_and_holds_up_no
     assert await proxy.where({"model": "m"}, RESPONSES) != holder.url
     for call in calls:
         call.cancel()
+
+
+async def test_built_in_routes_come_before_extra_ones(lab):
+    backends = await lab.backends(3, behave=lambda request: request.reply(404))
+    backends[1].behave = lambda request: request.reply()
+    proxy = await lab.proxy(backends, extra_routes="/v1/*")
+    assert {(await proxy.get("/v1/responses/resp_1")).status for _ in range(6)} == {200}

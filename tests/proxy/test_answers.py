@@ -30,8 +30,8 @@ async def test_each_event_is_passed_on_as_it_arrives(lab):
     for event in (TOKEN, b": c\n\n", TOKEN):  # One read each, as a slow engine gives them.
         request.chunks(event)
         assert await response.content.readexactly(len(event)) == event
-    request.end(b"data: unterminated")
-    assert await response.content.read() == b"data: unterminated"
+    request.end(DONE[:-2])
+    assert await response.content.read() == DONE[:-2]
 
 
 @pytest.mark.parametrize(

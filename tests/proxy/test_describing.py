@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import msgspec
@@ -14,6 +15,10 @@ def of(**fields):
     return describe({"model": "m", **fields}, 256)
 
 
+def read(body):
+    return describe(asyncio.run(decode_object(body)), 256)
+
+
 def user(content):
     return {"role": "user", "content": content}
 
@@ -24,7 +29,7 @@ def test_two_sdks_spellings_of_a_prompt_agree():
         '{ "temperature": 0, "messages": [{"content": [{"text": "é", "type": "text"}], '
         '"role": "user", "name": null}], "tools": [{"b": 2, "a": 1}], "model": "m" }'
     )
-    assert describe(decode_object(one), 256) == describe(decode_object(other.encode()), 256)
+    assert read(one) == read(other.encode())
 
 
 def test_billing_headers_and_cache_marks_are_left_out():
@@ -103,10 +108,42 @@ JSON = st.recursive(
 @given(st.dictionaries(NAMES, JSON))
 @example({"max_tokens": True, "model": "\ud83c"})
 def test_any_json_object_gives_a_prompt_that_a_worker_can_send(fields):
-    prompt = describe(decode_object(json.dumps(fields).encode()), 256)
+    prompt = read(json.dumps(fields).encode())
     assert type(prompt.priority) is int
-    prompt.priority %= 2**31  # The frontend clips it.
+    prompt.priority %= 2**31  # The handler clips it.
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(prompt), type=Prompt) == prompt
     assert len(prompt.blocks) == len(prompt.block_ends)
     assert prompt.block_ends == sorted(set(prompt.block_ends))
     assert prompt.tokens >= max([1, *prompt.block_ends])
+
+
+@pytest.mark.parametrize("unit", [b'{"role":"user","content":"a"},', b"[],", b"0,"])
+def test_only_the_start_of_a_dense_body_is_decoded(unit):
+    count = (12 << 20) // len(unit)
+    body = b'{"messages":[%b0],"model":"m","stream":true}' % (unit * count)
+    fields = asyncio.run(decode_object(body))
+    assert (fields["model"], fields["stream"]) == ("m", True)
+    assert len(fields["messages"]) < count / 20
+
+
+@pytest.mark.parametrize("size", [9 << 20, 30 << 20])
+def test_a_chat_that_gains_a_large_image_keeps_its_blocks(size):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * size}}
+    options = {"model": "m", "reasoning_effort": "low", "chat_template_kwargs": {"a": 1}}
+    turns = [user("a" * 5000), user([image])]
+    short, long = (read(json.dumps({"messages": m} | options).encode()) for m in (turns[:1], turns))
+    assert long.blocks[:-1] == short.blocks
+    assert long.tokens == short.tokens + MEDIA_TOKENS
+
+
+@pytest.mark.parametrize("row", ["1,2,3,4\n", '"a","b\\",[{}]\n'])
+def test_punctuation_in_a_long_text_is_not_taken_for_json(row):
+    messages = [user(row * 400_000)]
+    assert read(json.dumps({"model": "m", "messages": messages}).encode()) == of(messages=messages)
+
+
+@pytest.mark.parametrize("odd", ["NaN", '"\\ud800"'])
+@pytest.mark.parametrize("bulk", ["0." + "1" * 90, '"' + "\\udc00" * 15 + '"'])
+def test_a_large_body_with_what_only_python_reads_keeps_its_model(odd, bulk):
+    body = f'{{"x":[{",".join([bulk] * 70_000)},{odd}],"model":"m"}}'
+    assert read(body.encode()).model == "m"

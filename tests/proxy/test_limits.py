@@ -1,12 +1,9 @@
 import asyncio
-import json
 import sys
 
 import aiohttp
 import pytest
 
-from lbproxy.proxy import decode
-from lbproxy.routing.describe import MAX_BLOCKS, describe
 from tests.support.backend import DONE, TOKEN, answer, hold
 from tests.support.lab import LBPROXY, chat, until
 from tests.support.wire import post, read_answer
@@ -99,25 +96,6 @@ async def test_a_client_that_never_reads_is_dropped(lab):
     await proxy.reaches("backend_inflight", 0)
 
 
-@pytest.mark.parametrize("unit", [b'{"role":"user","content":"a"},', b"[],", b"0,"])
-def test_only_the_start_of_a_dense_body_is_decoded(unit):
-    count = (12 << 20) // len(unit)
-    fields = decode.decode_object(b'{"messages":[%b0],"model":"m","stream":true}' % (unit * count))
-    prompt = describe(fields, 256)
-    assert (prompt.model, prompt.stream) == ("m", True)
-    assert len(fields["messages"]) < count / 20
-    assert len(prompt.blocks) <= MAX_BLOCKS
-
-
-def test_a_body_decoded_in_part_continues_the_chain_of_its_whole_start():
-    turns = [{"role": "user", "content": "a" * 5000}, {"role": "user", "content": "b" * (9 << 20)}]
-    short, long = (
-        describe(decode.decode_object(json.dumps({"messages": messages}).encode()), 256)
-        for messages in (turns[:1], turns)
-    )
-    assert long.blocks[:5] == short.blocks
-
-
 async def test_the_soft_file_limit_is_raised(lab):
     limit = ("sh", "-c", 'ulimit -Sn 128; exec "$@"', "sh", *LBPROXY)
     proxy = await lab.process([await lab.backend(behave=hold)], program=limit)
@@ -127,16 +105,17 @@ async def test_the_soft_file_limit_is_raised(lab):
     assert {(await call).body for call in calls} == {TOKEN + DONE}
 
 
+FEW_FILES = ("sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *LBPROXY)
+
+
 async def test_running_out_of_descriptors_blames_no_backend(lab):
     backend = await lab.backend(behave=hold)
-    proxy = await lab.process(
-        [backend], program=("sh", "-c", 'ulimit -n 64; exec "$@"', "sh", *LBPROXY)
-    )
-    clients = [await proxy.raw(b"GET /health HTTP/1.1\r\n\r\n") for _ in range(35)]
+    proxy = await lab.process([backend], program=FEW_FILES)
+    clients = [await proxy.raw(post(extra=b"Expect: 100-continue\r\n")[:-1]) for _ in range(35)]
     for reader, _ in clients:
-        await read_answer(reader)
+        await reader.readuntil(b"\r\n\r\n")
     for _, writer in clients:
-        writer.write(post())
+        writer.write(b"}")
     answers = [asyncio.create_task(read_answer(reader)) for reader, _ in clients]
     assert (await next(asyncio.as_completed(answers)))[0] == 503
     backend.behave = answer
@@ -144,3 +123,43 @@ async def test_running_out_of_descriptors_blames_no_backend(lab):
         answer(request)
     assert {status for status, _, _ in await asyncio.gather(*answers)} == {200, 503}
     assert "is down" not in proxy.log
+
+
+async def test_idle_connections_make_way_when_descriptors_run_low(lab):
+    proxy = await lab.process([await lab.backend()], program=FEW_FILES)
+    kept = []
+    for _ in range(150):
+        kept.append(await proxy.raw(post()))
+        assert (await read_answer(kept[-1][0]))[0] == 200
+    assert await kept[0][0].read() == b""
+    assert (await proxy.get("/health")).status == 200
+
+
+async def test_one_tenants_uploads_leave_room_for_the_others(lab):
+    proxy = await lab.proxy([await lab.backend()], max_body_size=1000, max_buffer_size=8000)
+    upload = post(b"a" * 1000, b"x-tenant-id: hog\r\n")[:-1]
+    uploads = [await proxy.raw(upload) for _ in range(8)]
+    refusals = [asyncio.create_task(read_answer(reader)) for reader, _ in uploads]
+    assert (await next(asyncio.as_completed(refusals)))[0] == 503
+    assert (await proxy.post(b"a" * 900, headers={"x-tenant-id": "other"})).status == 200
+    for refusal in refusals:
+        refusal.cancel()
+
+
+async def test_endless_preambles_and_blank_lines_are_not_kept(lab):
+    proxy = await lab.proxy([await lab.backend(behave=hold)])
+    for filler in (b"\n" * 60, b"event: response.in_progress\ndata: {}\n\n"):
+        opening = asyncio.create_task(proxy.open(chat(stream=True), "/v1/responses"))
+        (await lab.arrival()).open_stream(filler * 50_000)
+        response = await opening
+        assert await response.content.readexactly(len(filler)) == filler
+        response.close()
+
+
+async def test_an_event_without_an_end_counts_against_the_buffer(lab):
+    backend = await lab.backend(behave=lambda r: r.open_stream(TOKEN, b"data: " + b"a" * 300_000))
+    proxy = await lab.proxy([backend], max_body_size=1000, max_buffer_size=100_000)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await proxy.post(chat(stream=True))
+    backend.behave = answer
+    assert (await proxy.post()).status == 200

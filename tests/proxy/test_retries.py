@@ -132,8 +132,8 @@ async def test_a_backends_keep_alive_commits_the_status_but_not_the_backend(lab)
     first.drop()
     second = await lab.arrival()
     second.open_stream(CREATED % 2, TOKEN)
-    second.end()
-    assert await response.read() == b": keep-alive\n\n" + CREATED % 2 + TOKEN
+    second.end(DONE)
+    assert await response.read() == b": keep-alive\n\n" + CREATED % 2 + TOKEN + DONE
 
 
 async def test_our_keep_alive_fills_silences_and_a_late_refusal_becomes_an_error_event(lab):

@@ -4,7 +4,6 @@ from random import Random
 
 import pytest
 
-from lbproxy.proxy.decode import decode_object
 from lbproxy.routing.describe import describe
 from tests.routing.harness import Harness, ask, chat, text
 
@@ -77,7 +76,7 @@ def test_one_prompt_from_two_sdks_goes_to_one_backend(strategy):
         plain = {"model": "m", "messages": [{"role": "user", "content": question}]}
         parts = {"messages": [{"content": [{"text": question, "type": "text"}], "role": "user"}]}
         bodies = json.dumps(plain), json.dumps(parts | {"model": "m"}, ensure_ascii=False, indent=2)
-        prompts = [describe(decode_object(body.encode()), 256) for body in bodies]
+        prompts = [describe(json.loads(body), 256) for body in bodies]
         assert len({Harness(8, strategy=strategy).serve(prompt).name for prompt in prompts}) == 1
 
 

@@ -11,7 +11,7 @@ import sys
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from lbproxy.app import Core, Relay
+from lbproxy.app import LocalCore, Relay
 from lbproxy.proxy.server import listen
 from lbproxy.settings import Settings
 from tests.support.backend import Backend
@@ -126,15 +126,17 @@ class Lab:
         listener = listen("127.0.0.1", 0, settings.client_timeout)
         scheme = "https" if settings.tls_cert_file else "http"
         url = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
-        core = Core(settings)
-        relay = Relay(settings, listener, core.dispatcher, core.site.page)
+        core = LocalCore(settings)
+        relay = Relay(settings, listener, core)
         core.fleet.abandon_listeners.append(relay.abandon)
         await core.start()
         self._stack.push_async_callback(core.close)
         await relay.start()
         self._stack.push_async_callback(relay.close)
         self._stack.push_async_callback(relay.drain, 0, 0)
-        return Proxy(url, self.http, core=core, relay=relay)
+        proxy = Proxy(url, self.http, core=core, relay=relay)
+        proxy.settings = settings
+        return proxy
 
     async def process(self, backends, *, command=("serve",), env=None, program=LBPROXY, **settings):
         """Run a proxy as a user does, with its output in `log`."""

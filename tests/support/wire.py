@@ -15,5 +15,5 @@ def post(body=BODY, extra=b"", version=b"1.1"):
 
 async def read_answer(reader):
     head = await reader.readuntil(b"\r\n\r\n")
-    length = int(head.partition(b"content-length: ")[2].partition(b"\r")[0])
+    length = int(head.lower().partition(b"content-length: ")[2].partition(b"\r")[0])
     return int(head.split()[1]), head, await reader.readexactly(length)

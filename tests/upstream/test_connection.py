@@ -119,7 +119,8 @@ def test_the_shortcut_is_offered_true_chunks_only_even_if_content_looks_like_one
     wire = Wire().ask().feed(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n")
     taken = []
 
-    def shortcut(chunk, start):
+    def shortcut(chunk):
+        start = chunk.index(b"\r\n") + 2
         taken.append(chunk[start:-2])
         wire.body += chunk[start:-2]
         return True

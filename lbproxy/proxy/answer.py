@@ -1,0 +1,327 @@
+"""One backend's output. It knows no client.
+
+An answer is *held* until it is known to be worth passing on: a stream until its first output, a
+small body until its end. Up to then the request can still move. After that it is read whole, or
+it *flows*: the connection's callbacks write it to a sink, and the handler sleeps unless the sink
+falls behind. A stream flows in whole events, so that an error event can follow at any point.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol, Self
+
+from lbproxy.core.contract import Lease, Outcome
+from lbproxy.proxy import events
+from lbproxy.proxy.call import Call
+from lbproxy.proxy.events import Event
+from lbproxy.proxy.routes import Api
+from lbproxy.routing.refusal import Refusal
+from lbproxy.upstream.connection import Connection, Headers
+from lbproxy.upstream.pool import Exhausted, Origin, Unreachable
+
+MAX_HELD_BYTES = 1 << 20
+_ERROR_TAIL_SECONDS = 0.5  # How long the rest of a stream may take after an error.
+_OPENING_SECONDS = 0.05  # How long an empty first chunk waits for the one that tells more.
+_COLON = ord(":")
+
+OnComment = Callable[["Answer", bytes], Awaitable[None]]
+
+
+class Sink(Protocol):
+    """Both ways of writing return True if the sink has fallen behind, and should be drained."""
+
+    chunked: bool
+
+    def write(self, data: bytes) -> bool: ...
+
+    def write_chunk(self, chunk: bytes) -> bool:
+        """Called only if `chunked`, with data that is framed already."""
+
+    async def drain(self) -> None: ...
+
+
+class Answer:
+    """Leaving its `with` block ends the backend's work, and leaves the outcome in the lease."""
+
+    __slots__ = (
+        "_before", "_change", "_connection", "_framer", "_held_bytes", "_last", "_loop", "_open",
+        "_origin", "_sink", "_stale", "_timer", "_unhurried", "_usual", "backend", "call",
+        "comments", "ended", "failure", "fields", "finished", "flaw", "headers", "held",
+        "is_events", "lease", "paused", "pieces", "pieces_seen", "since", "status", "streamed",
+        "verdict",
+    )  # fmt: skip
+    headers: Headers
+    fields: dict[bytes, bytes]
+
+    def __init__(
+        self, lease: Lease, call: Call, origin: Origin, open_answers: set["Answer"]
+    ) -> None:
+        self.lease, self.call, self._origin, self._open = lease, call, origin, open_answers
+        self.backend, self._loop = origin.name, origin.loop
+        self.status, self.streamed, self.since = 0, call.needs.prompt.stream, self._loop.time()
+        self.held: list[bytes] = []
+        self.comments: list[bytes] = []
+        self.verdict: Outcome | None = None  # On the start of the answer.
+        self.failure: Outcome | None = None  # Why it stopped short.
+        self.flaw: Outcome | None = None  # An error or an abort that came after output.
+        self.is_events = self.paused = self.finished = self.ended = False
+        self.pieces = self.pieces_seen = 0  # Writes of output; and their count at the last sweep.
+        self._connection: Connection | None = None
+        self._sink: Sink | None = None
+        self._change: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._framer: events.Framer | None = None
+        self._before = self._last = b""
+        self._held_bytes = 0
+        self._stale = self._unhurried = False
+
+    def __enter__(self) -> Self:
+        self._open.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.remove(self)
+        self._close()
+        lease, self._sink = self.lease, None
+        if lease.outcome is Outcome.SERVED or lease.outcome is Outcome.PASSED:
+            if self.failure or self.flaw is Outcome.ERROR:
+                lease.outcome = Outcome.CUT
+            elif self.flaw or not self.ended:
+                lease.outcome = Outcome.PASSED if self.ended else Outcome.LEFT
+            lease.usage = events.usage(self._before + self._last)
+
+    @property
+    def flowing(self) -> bool:
+        return self._sink is not None
+
+    async def start(self, on_comment: OnComment | None) -> None:
+        """Send the call, and judge the start of its answer, which is left in `held`."""
+        lease, origin = self.lease, self._origin
+        connection = origin.reuse()
+        while True:
+            try:
+                self._connection = connection or await origin.connect()
+            except (Unreachable, Exhausted) as error:
+                exhausted = isinstance(error, Exhausted)
+                lease.outcome = Outcome.EXHAUSTED if exhausted else Outcome.UNREACHABLE
+                return
+            self._connection.send(self.call.head(origin), self.call.body.data, self)
+            while self.comments or (self.verdict is None and self.failure is None):
+                if not self.comments:
+                    await self._changed()
+                    continue
+                comments, self.comments = b"".join(self.comments), []
+                if on_comment:
+                    await on_comment(self, comments)
+                self._held_bytes -= len(comments)
+            if not self._stale:
+                break
+            connection, self.failure, self._stale = None, None, False
+        if not self.is_events:
+            if self.failure:
+                self.verdict = None  # Nothing has reached the client, and half a body is no use.
+            elif lease.unlisted and self.status == 404 and self.ended:
+                self.verdict = Outcome.WRONG_MODEL
+        elif self.verdict not in (None, Outcome.SERVED, Outcome.PASSED):
+            await self._await_end()
+        lease.outcome = self.verdict or self.failure or Outcome.DROPPED
+        if self.streamed and lease.outcome is Outcome.SERVED:
+            lease.first_token()
+
+    async def read(self) -> bytes:
+        """The whole body. Raises `Refusal` if it is cut, or longer than one event may be."""
+        if self._connection:
+            self._held_bytes -= events.MAX_EVENT_BYTES
+            self._resume()
+            while self._connection and not self.paused:
+                await self._changed()
+        if not self.ended:
+            raise no_answer(self.failure or Outcome.DROPPED)
+        self._last = b"".join(self.held)
+        return self._last
+
+    async def relay(self, sink: Sink) -> None:
+        """Write the answer until it ends or fails. A `flaw` and what follows it stay in `held`."""
+        self._sink, self._usual = sink, events.USUAL_MARKS[self.call.route.api]
+        opening, self.held = b"".join(self.held), []
+        self._pass(opening)
+        del opening, self.headers, self.fields  # Thousands of open streams would each keep them.
+        if self._connection and self.is_events and sink.chunked and not self.flaw:
+            self._connection.shortcut = self._pass_chunk
+        while self._connection and not self.held:
+            if self.paused:
+                await sink.drain()
+                self._resume()
+            else:
+                await self._changed()
+        await self._await_end()
+        if self.is_events and not (self.finished or self.flaw or self.failure):
+            self.failure = Outcome.DROPPED
+
+    def fail(self, failure: Outcome) -> None:
+        if self._connection:
+            self._close()
+            self.failure = failure
+            self._wake()
+
+    # The connection calls these four.
+
+    def on_head(self, status: int, headers: Headers, fields: dict[bytes, bytes]) -> None:
+        self.status, self.headers, self.fields = status, headers, fields
+        kind = fields.get(b"content-type", b"").lower()
+        encoded = fields.get(b"content-encoding", b"identity") != b"identity"
+        self.is_events = status == 200 and kind.startswith(b"text/event-stream") and not encoded
+        self.streamed |= self.is_events
+        self._unhurried = (
+            status != 200 or b"content-length" in fields or kind.startswith(b"application/json")
+        )
+
+    def on_data(self, data: bytes) -> None:
+        if self.is_events and (self._framer or not data.endswith(b"\n\n")):
+            data = self._whole_events(data)
+            if not data:
+                return
+        if self._sink and not self.held:
+            self._pass(data)
+            return
+        self._held_bytes += len(data)
+        if self.is_events and self.verdict is None:
+            self._judge_opening(data)
+        else:
+            self.held.append(data)
+        if self._held_bytes > MAX_HELD_BYTES:
+            self._pause()
+        if self.verdict is None and (self.paused or not (self.is_events or self._unhurried)):
+            self._decide(Outcome.SERVED if self.status < 300 else Outcome.PASSED)
+
+    def on_end(self) -> None:
+        assert self._connection is not None
+        framed, self._connection = self._connection.framed, None
+        self.finished |= framed and self.call.route.api is Api.OTHER  # It may have no last event.
+        self._accept_opening()
+        if not self.is_events:
+            self.verdict = self.verdict or events.judge_whole(
+                self.status, b"".join(self.held), self.call.route.api
+            )
+        elif self.verdict is None:
+            self.failure = Outcome.DROPPED
+        elif self._framer:
+            self._take_unterminated(bytes(self._framer))
+        self.ended = not self.failure
+        self._wake()
+
+    def on_break(self, stale: bool) -> None:
+        self._connection, self.failure, self._stale = None, Outcome.DROPPED, stale
+        self._accept_opening()
+        self._wake()
+
+    def _judge_opening(self, data: bytes) -> None:
+        for start, event in events.split(data):
+            kind = events.classify(event)
+            if kind is Event.COMMENT:
+                self.comments.append(event)
+                self._wake()
+            elif kind is Event.PREAMBLE or kind is Event.OPENING:
+                self.held.append(event)
+                if kind is Event.OPENING and self._timer is None:
+                    self._timer = self._loop.call_later(_OPENING_SECONDS, self._accept_opening)
+            else:
+                self.held.append(data[start:])
+                kind = Outcome.ABORTED if kind is Event.DONE else kind
+                self._decide(kind if isinstance(kind, Outcome) else Outcome.SERVED)
+                return
+
+    def _take_unterminated(self, rest: bytes) -> None:
+        """Half an event would spoil whatever follows it, so it goes on only as a stream's end."""
+        if self.finished or events.classify(rest) in (Event.FINISH, Event.DONE):
+            (self._pass if self._sink and not self.held else self.held.append)(rest)
+
+    def _pass(self, data: bytes) -> None:
+        assert self._sink is not None
+        if self.is_events and data.count(self._usual) != data.count(b"data:"):
+            data = self._up_to_flaw(data)
+        if data and (data[0] != _COLON or b"\ndata" in data):  # A comment is no sign of life.
+            self.pieces += 1
+            self._before, self._last = self._last, data
+        if data and self._sink.write(data):
+            self._pause()
+
+    def _pass_chunk(self, chunk: bytes) -> bool:
+        """`on_data` and `_pass` for one usual event, whose framing can stay as it came."""
+        if self._usual not in chunk or chunk.find(b"\n\n") != len(chunk) - 4 or self._framer:
+            return False
+        self.pieces += 1
+        self._last = chunk
+        if self._sink.write_chunk(chunk):  # type: ignore[union-attr]
+            self._pause()
+        return True
+
+    def _up_to_flaw(self, data: bytes) -> bytes:
+        for start, event in events.split(data):
+            kind = events.classify(event)
+            self.finished |= kind is Event.FINISH or kind is Event.DONE
+            if isinstance(kind, Outcome):
+                self.flaw = kind
+                if self._connection:
+                    self._connection.shortcut = None
+                if self.call.route.api is not Api.OTHER:  # Elsewhere, an error need not be the end.
+                    self.held.append(data[start:])
+                    self._wake()
+                    return data[:start]
+        return data
+
+    def _whole_events(self, data: bytes) -> bytes:
+        if self._framer is None:
+            self._framer = events.Framer()
+        before = len(self._framer)
+        whole = self._framer.feed(data)
+        fits = self.call.body.charge(len(self._framer) - before)
+        if not fits or len(self._framer) > events.MAX_EVENT_BYTES:
+            self.fail(Outcome.DROPPED)
+        return whole
+
+    async def _await_end(self) -> None:
+        if self._connection:
+            self._timer = self._loop.call_later(_ERROR_TAIL_SECONDS, self.fail, Outcome.DROPPED)
+        while self._connection:
+            await self._changed()
+
+    def _accept_opening(self) -> None:
+        if self._timer and self.verdict is None:
+            self._decide(Outcome.SERVED)
+
+    def _decide(self, verdict: Outcome) -> None:
+        self.verdict = verdict
+        self._wake()
+
+    def _pause(self) -> None:
+        if self._connection and not self.paused:
+            self._connection.transport.pause_reading()
+            self.paused = True
+            self._wake()
+
+    def _resume(self) -> None:
+        self.paused, self.since = False, self._loop.time()
+        if self._connection:
+            self._connection.transport.resume_reading()
+
+    def _close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._connection:
+            self._connection.abort()
+        self._timer = self._connection = None
+
+    def _changed(self) -> asyncio.Future[None]:
+        self._change = self._loop.create_future()
+        return self._change
+
+    def _wake(self) -> None:
+        if self._change is not None and not self._change.done():
+            self._change.set_result(None)
+
+
+def no_answer(failure: Outcome) -> Refusal:
+    if failure is Outcome.STALLED:
+        return Refusal(504, "backend_stalled", "The backend stopped producing tokens.")
+    return Refusal(502, "backend_lost", "The connection to the backend was lost.")

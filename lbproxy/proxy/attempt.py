@@ -1,0 +1,61 @@
+"""Gets a backend's answer to a call. This is the only retry loop."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from lbproxy.core.contract import Lease, Outcome, Ticket
+from lbproxy.proxy.answer import Answer, OnComment, no_answer
+from lbproxy.proxy.call import Call
+from lbproxy.proxy.watch import Watch
+from lbproxy.routing.refusal import Refusal
+from lbproxy.upstream.pool import Pool
+
+
+class Forwarder:
+    def __init__(self, pool: Pool, watch: Watch) -> None:
+        self.pool, self._watch = pool, watch
+
+    @asynccontextmanager
+    async def attempt(
+        self,
+        ticket: Ticket,
+        call: Call,
+        *,
+        adapt: Callable[[Lease], Awaitable[Call]] | None = None,
+        on_comment: OnComment | None = None,
+    ) -> AsyncIterator[Answer]:
+        """Try backends until one has an answer worth passing on, and hold its lease for the block.
+
+        When the ticket allows no more tries, yield the last error that a backend gave, or else
+        raise `Refusal`. `adapt` makes what is sent, anew for each backend, once that is leased.
+        `on_comment` hears of keep-alive comments that come before the first output.
+        """
+        record, last = ticket.record, None
+        while True:
+            try:
+                lease = await ticket.acquire(call.needs)
+            except Refusal:
+                if last is None:
+                    raise
+                break
+            with lease:
+                sent = await adapt(lease) if adapt else call
+                origin = self.pool.origin(lease.endpoint)
+                record.backend, record.reason = origin.name, lease.reason
+                record.attempts += 1
+                with Answer(lease, sent, origin, self._watch.answers) as answer:
+                    await answer.start(on_comment)
+                    if lease.outcome is Outcome.SERVED or lease.outcome is Outcome.PASSED:
+                        yield answer
+                        return
+            if lease.outcome is Outcome.EXHAUSTED:
+                raise Refusal(503, "no_descriptors", "The proxy is out of connections.")
+            # A backend's own answer tells the client more than a later failure to get one.
+            has_answer = last is not None and last.verdict is not None
+            if answer.verdict or not (has_answer or lease.outcome is Outcome.UNREACHABLE):
+                last = answer
+        record.backend, record.reason = last.backend, last.lease.reason
+        record.error = "backend_error"
+        if last.verdict is None:
+            raise no_answer(last.lease.outcome)
+        yield last

@@ -1,0 +1,117 @@
+"""The one handler: admits each request, and sees that it is answered and recorded."""
+
+import asyncio
+import contextlib
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from lbproxy.core.contract import Core, PageRequest, Record, Ticket
+from lbproxy.proxy.attempt import Forwarder
+from lbproxy.proxy.body import Body, Buffer
+from lbproxy.proxy.call import Call, prompt_to_explain
+from lbproxy.proxy.config import Config
+from lbproxy.proxy.flows import direct
+from lbproxy.proxy.headers import request_id
+from lbproxy.proxy.reply import Reply
+from lbproxy.proxy.routes import FORWARDED, RECORDED, Kind, Route
+from lbproxy.proxy.server import Server
+from lbproxy.routing.refusal import Refusal
+
+_SHUTTING_DOWN = (503, "shutting_down", "The proxy is shutting down.")
+
+
+class Handler:
+    def __init__(self, config: Config, core: Core, forwarder: Forwarder, buffer: Buffer) -> None:
+        self.config = config
+        self.server = Server(self.handle, self._record_malformed, config.settings.idle_timeout)
+        self._core, self._forwarder, self._buffer = core, forwarder, buffer
+        self._open: set[Reply] = set()
+        self._emptied = asyncio.Event()
+        self._draining = self._closed = False
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        config, record = self.config, Record(request_id(request.headers), "other")
+        reply = Reply(request, record, config.settings)
+        self._open.add(reply)
+        self.server.idle.pop(request.protocol, None)
+        try:
+            with self._core.ticket(record) as ticket, reply:
+                await self._serve(request, config, ticket, reply)
+        finally:
+            self._open.remove(reply)
+            if request.protocol.connected:
+                self.server.idle[request.protocol] = None
+            if self._closed and not self._open:
+                self._emptied.set()
+        if self._draining:
+            reply.response.force_close()
+        return reply.response
+
+    async def _serve(
+        self, request: web.BaseRequest, config: Config, ticket: Ticket, reply: Reply
+    ) -> None:
+        if config.cors:
+            reply.headers |= config.cors.headers(request)
+            if request.method == "OPTIONS":
+                ticket.record.route = None
+                return reply.whole(204, [], b"")
+        route = config.routes.find(request, reply.headers)
+        ticket.record.route = route.label if route.kind in RECORDED else None
+        if route.kind not in FORWARDED:
+            return await self._show_page(request, config, route, reply)
+        if self._closed:
+            raise Refusal(*_SHUTTING_DOWN)
+        with Body(self._buffer, config.access.tenant(request.headers)) as body:
+            await body.read(request)
+            call = await Call.of(request, route, body, ticket.record.request_id, config)
+            if call.needs.prompt.stream:
+                reply.keep_alive()
+            return await direct(self._forwarder, call, ticket, reply)
+
+    async def _show_page(
+        self, request: web.BaseRequest, config: Config, route: Route, reply: Reply
+    ) -> None:
+        """Answer a route that no backend serves."""
+        if route.kind is Kind.STATUS and not self._core.responsive:
+            raise Refusal(503, "core_silent", "The proxy's scheduler does not answer.")
+        if route.label == "/health":
+            return reply.whole(200, [("Content-Type", "text/plain")], b"ok\n")
+        if route.label == "/ready" and self._draining:
+            raise Refusal(*_SHUTTING_DOWN)
+        asked = PageRequest(route.label, unquote(request.rel_url.raw_path))
+        with Body(self._buffer, "") as body:
+            if route.kind is Kind.MODELS:
+                config.access.tenant(request.headers)
+                asked.credentials = config.access.credentials(request.headers)
+            elif route.kind is not Kind.STATUS:
+                config.access.require_admin(request.headers, route.kind is Kind.ADMIN_CHANGE)
+                await body.read(request)
+            if route.kind is Kind.EXPLAIN:
+                asked.prompt = await prompt_to_explain(request, body, config)
+            else:
+                asked.body = bytes(body.data)
+            page = await self._core.page(asked)
+        return reply.whole(page.status, [*page.headers.items()], page.body)
+
+    def _record_malformed(self, refusal: Refusal) -> None:
+        self._core.ticket(Record("-", "other", refusal.status, refusal.code)).close()
+
+    async def drain(self, notice: float, timeout: float) -> None:
+        """Fail `/ready`, serve on for `notice` seconds, then wait for the open requests.
+
+        Those still open after `timeout` seconds in all end with an error.
+        """
+        deadline = asyncio.get_running_loop().time() + timeout
+        self._draining = True
+        await asyncio.sleep(min(notice, timeout))
+        self._closed = True
+        self._emptied.clear()
+        if self._open:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._emptied.wait(), max(0, timeout - notice))
+        for reply in self._open:
+            reply.interrupt(*_SHUTTING_DOWN)
+        if self._open:
+            await self._emptied.wait()
+        await self.server.flush(deadline)
