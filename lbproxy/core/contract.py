@@ -20,12 +20,15 @@ class Outcome(Enum):
     """How one attempt on one backend ended."""
 
     SERVED = "served"
-    PASSED = "passed"  # An answer that says nothing of the backend's health, such as a 400.
+    PASSED = "passed"  # An answer that says nothing of the backend's health, such as a redirect.
     LEFT = "left"  # The client went away, or its time ran out.
-    CUT = "cut"  # The backend failed after output had begun.
     EXHAUSTED = "exhausted"  # The proxy itself had no descriptor left.
-    # These leave the request free to move.
+    # After output had begun.
+    CUT = "cut"
+    HALTED = "halted"  # The backend ended it in good order, with an abort.
+    # Before any output. `retries` says when the request may move.
     UNREACHABLE = "unreachable"
+    OVERRUN = "overrun"  # Connecting timed out, as it does when an accept queue is full.
     DROPPED = "dropped"
     ERROR = "error"
     UNCLEAR = "unclear"  # An error event without a code: it may be anyone's fault.
@@ -33,6 +36,15 @@ class Outcome(Enum):
     BUSY = "busy"
     STALLED = "stalled"
     WRONG_MODEL = "wrong_model"
+    NOT_FOUND = "not_found"  # A 404 that does not speak of the model.
+    TOO_LONG = "too_long"
+    DENIED = "denied"  # It does not take the key.
+    REFUSED = "refused"  # Any other 4xx.
+
+
+CLIENT_ERRORS = (
+    Outcome.WRONG_MODEL, Outcome.NOT_FOUND, Outcome.TOO_LONG, Outcome.DENIED, Outcome.REFUSED,
+)  # fmt: skip
 
 
 class Needs(msgspec.Struct, gc=False, array_like=True):
@@ -47,6 +59,12 @@ class Needs(msgspec.Struct, gc=False, array_like=True):
     """The stored response that the request refers to."""
     credentials: bytes = b""
     """The header lines with which to look for that response."""
+    queues: bool = True
+    """False for a route that gives the engine no work, and so need not wait for room."""
+    own_key: bool = False
+    """The backend gets the proxy's key or none, so a 401 cannot be the caller's mistake."""
+    resumes: bool = False
+    """It continues an answer that was cut."""
 
 
 class Usage(msgspec.Struct, gc=False, array_like=True):
@@ -73,6 +91,8 @@ class Record(msgspec.Struct, gc=False, array_like=True):
     events: int = 0
     usage: Usage | None = None
     stored_id: str | None = None
+    resumes: tuple[str, ...] = ()
+    """What came of each cut."""
 
 
 class PageRequest(msgspec.Struct, array_like=True):
@@ -96,14 +116,14 @@ class PageReply(msgspec.Struct, array_like=True):
 class Lease:
     """One backend for one attempt. Set its `outcome`; leaving its `with` block releases it."""
 
-    __slots__ = ("_ticket", "endpoint", "number", "outcome", "reason", "unlisted", "usage")
+    __slots__ = ("_ticket", "endpoint", "number", "outcome", "reason", "uncached", "usage")
 
     def __init__(
-        self, ticket: "Ticket", number: int, endpoint: Endpoint, reason: str, unlisted: bool
+        self, ticket: "Ticket", number: int, endpoint: Endpoint, reason: str, uncached: int
     ) -> None:
         self._ticket, self.number, self.endpoint, self.reason = ticket, number, endpoint, reason
-        self.unlisted = unlisted
-        """The backend's models are unknown, so its 404 is not the last word."""
+        self.uncached = uncached
+        """The tokens that the backend will probably have to prefill."""
         self.outcome = Outcome.LEFT
         self.usage: Usage | None = None
 

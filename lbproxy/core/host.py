@@ -67,7 +67,7 @@ class Host:
         try:
             if isinstance(message, link.Acquire):
                 lease = await self._tickets[message.id].acquire(message.needs)
-                terms = (lease.number, lease.endpoint, lease.reason, lease.unlisted)
+                terms = (lease.number, lease.endpoint, lease.reason, lease.uncached)
                 answer = link.Leased(message.id, *terms)
             else:
                 answer = link.Page(message.id, await self._core.page(message.request))

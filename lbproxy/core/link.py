@@ -69,7 +69,7 @@ class Leased(Message):
     lease: int
     endpoint: Endpoint
     reason: str
-    unlisted: bool
+    uncached: int
 
 
 class Page(Message):

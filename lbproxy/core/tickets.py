@@ -1,37 +1,22 @@
-"""Takes each request to a backend, and decides whether it may move when that one fails.
-
-    The attempt ended with              The request moves
-    no connection                       always
-    a 404 from an unlisted backend      always
-    a drop, 429 or 5xx; no output       within the budget, or from a broken backend to a fit one
-    an abort, or an error with no code  the same, but only once
-    a stall; no output                  once
-    anything after output began         never
-
-Of the backends that were sent the request and might have served it, there are at most three.
-"""
+"""Takes each request to a backend, and to another when its `Failures` allow that."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from lbproxy.core.contract import Lease, Needs, Outcome, Record, Ticket, Usage
+from lbproxy.core.failures import Failures
 from lbproxy.core.retries import RetryBudget
 from lbproxy.core.stored import StoredResponses
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.stalls import Activity, StallJudge
-from lbproxy.routing.backend import Backend, Standing
+from lbproxy.routing.backend import Backend
 from lbproxy.routing.lease import Lease as Booking
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Waiter
-from lbproxy.routing.refusal import Refusal, no_backend
-
-MAX_BACKENDS = 3
-_FREE = (Outcome.UNREACHABLE, Outcome.WRONG_MODEL)
-_ONCE = (Outcome.STALLED, Outcome.UNCLEAR, Outcome.ABORTED)
-_SUSPICIOUS = (Outcome.DROPPED, Outcome.ERROR, Outcome.UNCLEAR, Outcome.ABORTED)
+from lbproxy.routing.refusal import Refusal
 
 
 class Observer(Protocol):
@@ -59,30 +44,35 @@ class Dispatcher:
 
 class LocalTicket(Ticket):
     __slots__ = (
-        "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt", "_spent", "_waiter",
+        "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt", "_waiter",
     )  # fmt: skip
 
     def __init__(self, dispatcher: Dispatcher, record: Record) -> None:
         self._dispatcher, self.record = dispatcher, record
         self._prompt: Prompt | None = None  # The caller's own: that of the first attempt.
-        self._failures: list[tuple[Member, Outcome]] = []
+        self._failures: Failures | None = None
         self._leases: dict[int, tuple[Member, Booking, Needs]] = {}
         self._only: list[Backend] | None = None
         self._waiter: Waiter | None = None
-        self._issued = self._spent = 0
+        self._issued = 0
 
     async def acquire(self, needs: Needs) -> Lease:
         dispatcher, prompt = self._dispatcher, needs.prompt
-        tried: set[Backend] | tuple[()] = ()
+        catalog = dispatcher.fleet.catalog
+        tried: Collection[Backend] = ()
         if self._prompt is None:
             self._prompt = prompt
             dispatcher.budget.note_request()
-            if needs.stored_id is not None or prompt.model not in dispatcher.fleet.catalog.named:
+            if needs.stored_id is not None or prompt.model not in catalog.named:
                 await self._look_up(needs)
+            if prompt.model in catalog.uneven:
+                tried = catalog.too_short_for(prompt)
         elif self._failures:
-            tried = self._tried(prompt.model)
-            await self._earn_retry(tried, prompt.model)
-        if booking := dispatcher.scheduler.place(prompt, tried, self._only):
+            tried = await self._failures.bar(needs)
+        scheduler = dispatcher.scheduler
+        if booking := scheduler.place(prompt, tried, self._only) or (
+            None if needs.queues else scheduler.place_at_once(prompt, tried, self._only)
+        ):
             return self._lease(booking, needs)
         answer: asyncio.Future[Lease | Refusal] = dispatcher.loop.create_future()
 
@@ -92,7 +82,7 @@ class LocalTicket(Ticket):
             if not answer.done():
                 answer.set_result(lease)
 
-        self._waiter = dispatcher.scheduler.hold(prompt, deliver, tried, self._only)
+        self._waiter = scheduler.hold(prompt, deliver, tried, self._only)
         result = await answer
         self._waiter = None
         if isinstance(result, Refusal):
@@ -113,7 +103,10 @@ class LocalTicket(Ticket):
                 member.health.finished()
         elif outcome is not Outcome.PASSED and outcome is not Outcome.LEFT:
             # First, or the freed slot would go to a queued request.
-            self._failed(member, outcome, needs.prompt)
+            self._failures = self._failures or Failures(
+                self._dispatcher.fleet, self._dispatcher.budget
+            )
+            self._failures.add(member, outcome, needs, booking.granted_at)
         booking.release()
         if member.health.state is State.TRIAL:
             member.sync()
@@ -126,7 +119,7 @@ class LocalTicket(Ticket):
         while self._leases:
             self.release(next(iter(self._leases)), Outcome.LEFT, None)
         if self._failures:
-            self._settle(served=False)
+            self._failures.settle(served=False)
         if record.stored_id and record.backend:
             dispatcher.stored.remember(record.stored_id, record.backend)
         if record.route:
@@ -146,68 +139,17 @@ class LocalTicket(Ticket):
         member = self._dispatcher.fleet.by_name[booking.backend.name]
         self._issued += 1
         self._leases[self._issued] = member, booking, needs
-        after = self._failures[-1][1] if self._failures else None
+        after = self._failures.latest if self._failures else None
         for observer in self._dispatcher.observers:
             observer.placed(needs.prompt, booking, after)
-        unlisted = booking.backend.models is None and needs.prompt.model is not None
-        return Lease(self, self._issued, member.endpoint, booking.reason, unlisted)
-
-    def _tried(self, model: str | None) -> set[Backend]:
-        tried = {member.backend for member, _ in self._failures}
-        roster = self._dispatcher.scheduler.roster
-        if self._failures[-1][1] is Outcome.WRONG_MODEL and model and roster.is_listed(model):
-            tried.update(backend for backend in roster if backend.presumed)
-        return tried
-
-    async def _earn_retry(self, tried: set[Backend], model: str | None) -> None:
-        dispatcher, (member, last) = self._dispatcher, self._failures[-1]
-        outcomes = [outcome for _, outcome in self._failures]
-        if (
-            len(outcomes) > len(dispatcher.fleet.members) + MAX_BACKENDS  # Waits allow repeats.
-            or sum(outcome not in _FREE for outcome in outcomes) >= MAX_BACKENDS
-            or (last in _ONCE and outcomes.count(last) > 1)
-        ):
-            raise no_backend()
-        if last in _FREE or last is Outcome.STALLED or member.health.standing is Standing.OUT:
-            return
-        if all(backend in tried for backend in dispatcher.scheduler.roster):
-            raise no_backend()
-        if not dispatcher.budget.spend():
-            if last is Outcome.BUSY:
-                raise no_backend()
-            await asyncio.shield(dispatcher.fleet.prober.probe_soon(member))
-            is_broken = member.health.misses or member.health.standing is not Standing.FIT
-            fit = dispatcher.scheduler.roster.group(model).members
-            if is_broken and not tried.issuperset(fit):
-                return
-            if not dispatcher.budget.spend():
-                raise no_backend()
-        self._spent += 1
+        uncached = booking.tokens - booking.cached_tokens
+        return Lease(self, self._issued, member.endpoint, booking.reason, uncached)
 
     def _served(self, member: Member, needs: Needs) -> None:
         if needs.uses_engine:
             member.last_token = self._dispatcher.loop.time()
+            member.has_served, member.is_refusing = True, False
             if member.health.served():
                 member.sync()
         if self._failures:
-            self._dispatcher.budget.refund(self._spent)
-            self._settle(served=True)
-
-    def _failed(self, member: Member, outcome: Outcome, prompt: Prompt) -> None:
-        self._failures.append((member, outcome))
-        if outcome is Outcome.UNREACHABLE:
-            member.health.refused("a connection could not be made")
-        elif outcome in _SUSPICIOUS:
-            member.health.doubt(self)
-        elif outcome is Outcome.CUT:
-            blocks = prompt.blocks
-            member.health.cut(blocks[-1] if blocks else id(self), self._dispatcher.loop.time())
-        if outcome in (Outcome.UNREACHABLE, Outcome.DROPPED, Outcome.CUT):
-            self._dispatcher.fleet.prober.probe_soon(member)
-        member.sync()
-
-    def _settle(self, *, served: bool) -> None:
-        failures, self._failures, self._spent = self._failures, [], 0
-        for member, _ in failures:
-            member.health.settle(self, served, self._dispatcher.loop.time())
-            member.sync()
+            self._failures.settle(served=True)

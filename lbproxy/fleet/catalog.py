@@ -1,7 +1,8 @@
 """The fleet's models."""
 
 import asyncio
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from functools import partial
 
 from lbproxy.fleet.health import State
@@ -9,6 +10,8 @@ from lbproxy.fleet.member import Member
 from lbproxy.fleet.pages import Cards, parse_models
 from lbproxy.fleet.prober import READ_TIMEOUT, Prober
 from lbproxy.fleet.survey import survey
+from lbproxy.routing.backend import Backend, Standing
+from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.refusal import Refusal, no_backend
 
 REFRESH_GAP = 1.0
@@ -19,14 +22,56 @@ MAX_LOCKED_READS = 16
 class Catalog:
     def __init__(self, members: Collection[Member], prober: Prober) -> None:
         self.named: set[str] = set()
-        """Every model that a backend or a source has ever named."""
+        """Every model that a backend or a source has named, until it is unloaded everywhere."""
+        self.uneven: dict[str | None, dict[Backend, int]] = {}
+        """For each model whose backends differ in their longest context: those lengths."""
+        self.unload_listeners: list[Callable[[str], None]] = []
+        self._contexts: dict[str, dict[Backend, int]] = {}
         self._members, self._prober = members, prober
         self._loop = asyncio.get_running_loop()
         self._refresh: asyncio.Task[None] | None = None
         self._next_refresh = 0.0
 
-    def note(self, member: Member) -> None:
-        self.named.update(member.backend.models or ())
+    def note(self, member: Member, earlier: Collection[str]) -> None:
+        """Take in a change to the member, which used to list the `earlier` models."""
+        backend, cards = member.backend, member.cards or {}
+        self.named.update(backend.models or ())
+        for model in {*earlier, *cards}:
+            card = cards.get(model, {})
+            length = cards.get(str(card.get("parent")), card).get("max_model_len")
+            self._set_context(model, backend, length if isinstance(length, int) else None)
+        for model in set(earlier).difference(backend.models or ()):
+            if not any(model in (each.backend.models or ()) for each in self._members):
+                self.named.discard(model)
+                for listener in self.unload_listeners:
+                    listener(model)
+
+    def forget(self, member: Member) -> None:
+        for model in member.cards or ():
+            self._set_context(model, member.backend, None)
+
+    def too_short_for(self, prompt: Prompt) -> set[Backend]:
+        """Token counts are estimates, so the longest contexts are never ruled out."""
+        lengths = self.uneven[prompt.model]
+        needed = min(prompt.tokens + (prompt.max_tokens or 0), max(lengths.values()))
+        short = {backend for backend, length in lengths.items() if length < needed}
+        others = lengths.keys() - short
+        return short if any(other.standing is not Standing.OUT for other in others) else set()
+
+    def no_longer_than(self, member: Member, model: str | None) -> set[Backend]:
+        lengths = self.uneven.get(model, {})
+        own = lengths.get(member.backend, math.inf)
+        return {each.backend for each in self._members if lengths.get(each.backend, 0) <= own}
+
+    def _set_context(self, model: str, backend: Backend, length: int | None) -> None:
+        lengths = self._contexts.setdefault(model, {})
+        if lengths.get(backend) != length:
+            lengths.pop(backend, None)
+            lengths |= {} if length is None else {backend: length}
+            self.uneven.pop(model, None)
+            self.uneven |= {model: lengths} if len(set(lengths.values())) > 1 else {}
+        if not lengths:
+            del self._contexts[model]
 
     async def require(self, model: str) -> None:
         """Raise a 404 if the fleet surely lacks a model that nobody has named so far."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -66,7 +66,6 @@ class Fleet:
 
     async def remove(self, url: str) -> None:
         self._removed.add(url)
-        self._drained.discard(url)
         await self.update({})
 
     def set_drained(self, url: str, drained: bool) -> None:
@@ -146,14 +145,17 @@ class Fleet:
                 log.info("Backend %s is removed", member.name)
                 self._followers.pop(member).cancel()
                 del self.members[member.endpoint]
+                self.catalog.forget(member)
             self.scheduler.remove([member.backend for member in members])
             await asyncio.sleep(0)
+        self._drained &= {endpoint.url for endpoint in wanted}  # A new pod may get the address.
 
     def _admit(self, endpoint: Endpoint, options: Options, at_start: bool) -> Member:
         member = self.by_name.get(endpoint.name)
         if member is None or member.endpoint != endpoint:
             member = self.by_name[endpoint.name] = Member(endpoint, options, self._on_change)
         member.options, member.health, member.ease = options, Health(), 1.0
+        member.tells_pauses, member.has_served = True, False
         member.leaving, member.present_at_start = False, at_start
         member.drained = endpoint.url in self._drained
         self.members[endpoint] = member
@@ -190,15 +192,18 @@ class Fleet:
         everyone = self.scheduler.roster.group(None)
         return everyone.load >= max(1, len(everyone.members))
 
-    def _on_change(self, member: Member) -> None:
-        self.catalog.note(member)
+    def _on_change(self, member: Member, earlier_models: Collection[str]) -> None:
+        self.catalog.note(member, earlier_models)
         self.scheduler.refresh()
 
     def _forget(self, member: Member) -> None:
         self.scheduler.index.forget(member.backend)
 
     def _on_sleep(self, member: Member) -> None:
-        self.abandon(member, begun_too=False)
+        """What waits on a paused engine will be served in the end, so it moves only for a gain."""
+        has_peers = self.scheduler.roster.group(next(iter(member.cards or ()), None)).members
+        if not member.on_hold and (has_peers or member.health.state is State.ASLEEP):
+            self.abandon(member, begun_too=False)
 
 
 def _batches(items: list[T]) -> Iterator[list[T]]:

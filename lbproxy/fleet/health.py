@@ -4,21 +4,23 @@
     STARTING  no                it joins                              its first probe ends
     UP        yes
     DOWN      no                it refuses a connection,              a probe is answered
-                                or /health is 5xx
-    SILENT    as a last resort  3 probes in a row get no answer, and  a probe or a request
-                                no request is served in between       is answered
+                                /health is 5xx twice in a row, or
+                                connecting times out for 5 s
+    SILENT    as a last resort  3 probes in a row get no answer, one  a probe or a request
+                                gets a 5xx, or connecting times out   is answered
     EJECTED   as a last resort  3 requests in a row fail on it and    its backoff ends: TRIAL
                                 then succeed elsewhere, or 3 answers
                                 in a row break off
     STALLED   no                it produces no token                  it produces one: TRIAL
     ASLEEP    no                its metrics say so                    they say it is awake
+    PAUSED    as a last resort  /is_paused says so                    it says otherwise
     TRIAL     one at a time                                           one is served: UP;
                                                                       one fails: EJECTED
 
 A failure is first a *doubt*. It becomes a *strike* if the request then succeeds elsewhere, and is
 dropped otherwise, so a request that fails everywhere ejects nobody. While three doubts and strikes
-stand, the backend is a last resort, since a retry's verdict can be minutes away. Client errors and
-"busy" count for nothing.
+stand, the backend is a last resort, since a retry's verdict can be minutes away. "Busy" counts for
+nothing, and a 4xx only if a peer then serves the same request.
 """
 
 from enum import Enum
@@ -27,6 +29,7 @@ from lbproxy.routing.backend import Standing
 
 MISSES = 3
 STRIKES = 3
+OVERRUN_SECONDS = 5.0
 FIRST_BACKOFF = 2.0
 MAX_BACKOFF = 30.0
 
@@ -39,14 +42,18 @@ class State(Enum):
     EJECTED = "ejected"
     STALLED = "stalled"
     ASLEEP = "asleep"
+    PAUSED = "paused"
     TRIAL = "trial"
+
+
+_LAST_RESORTS = (State.SILENT, State.EJECTED, State.PAUSED)
 
 
 class Health:
     def __init__(self) -> None:
         self.state = State.STARTING
         self.cause = ""
-        self.retry_at = 0.0
+        self.retry_at = self._missing_since = 0.0
         self.doubts: set[object] = set()
         self._cuts: set[int] = set()
         self.misses = self._strikes = 0
@@ -58,10 +65,10 @@ class Health:
             return Standing.FIT if len(self.doubts) + self._strikes < STRIKES else Standing.RESERVE
         if self.state is State.TRIAL:
             return Standing.RESERVE if self.doubts else Standing.TRIAL
-        return Standing.RESERVE if self.state in (State.SILENT, State.EJECTED) else Standing.OUT
+        return Standing.RESERVE if self.state in _LAST_RESORTS else Standing.OUT
 
     def probe_answered(self, now: float) -> None:
-        self.misses = 0
+        self.misses, self._missing_since = 0, 0.0
         if self.state in (State.STARTING, State.DOWN, State.SILENT):
             self._enter(State.UP)
         elif self.state is State.EJECTED and now >= self.retry_at:
@@ -72,6 +79,23 @@ class Health:
         was_in_use = self.state in (State.UP, State.TRIAL)
         if self.state in (State.STARTING, State.DOWN) or (was_in_use and self.misses >= MISSES):
             self._enter(State.SILENT, "it accepts connections but answers no probe")
+
+    def probe_failed(self, cause: str) -> None:
+        """One 5xx may come from a sidecar, while the server behind it works."""
+        self._falter(cause, is_down=self.misses > 0)
+
+    def connect_timed_out(self, now: float) -> None:
+        """A full accept queue looks like a vanished host, but passes."""
+        if not (self.misses and self._missing_since):
+            self._missing_since = now
+        self._falter("connecting to it times out", now - self._missing_since >= OVERRUN_SECONDS)
+
+    def _falter(self, cause: str, is_down: bool) -> None:
+        self.misses += 1
+        if is_down or self.state in (State.STARTING, State.DOWN):
+            self.refused(cause)
+        elif self.state in (State.UP, State.TRIAL):
+            self._enter(State.SILENT, cause)
 
     def refused(self, cause: str) -> None:
         self._enter(State.DOWN, cause)
@@ -104,16 +128,16 @@ class Health:
         if self.state in (State.UP, State.TRIAL):
             self.doubts.add(request)
 
-    def settle(self, request: object, served_elsewhere: bool, now: float) -> None:
+    def settle(self, request: object, served_elsewhere: bool, now: float, cause: str) -> None:
         if request not in self.doubts:
             return
         self.doubts.remove(request)
         self._strikes += served_elsewhere
         if self._strikes >= (1 if self.state is State.TRIAL else STRIKES):
-            self._back_off(State.EJECTED, "requests fail there and succeed elsewhere", now)
+            self._back_off(State.EJECTED, cause, now)
 
     def stalled(self, now: float) -> None:
-        if self.state not in (State.DOWN, State.ASLEEP):
+        if self.state not in (State.DOWN, State.ASLEEP, State.PAUSED):
             self._back_off(State.STALLED, "it produces no tokens", now)
 
     def generated(self) -> None:
@@ -124,6 +148,12 @@ class Health:
         if asleep and self.state is not State.DOWN:
             self._enter(State.ASLEEP, "its engine is asleep")
         elif not asleep and self.state is State.ASLEEP:
+            self._enter(State.UP)
+
+    def pause_reported(self, paused: bool) -> None:
+        if paused and self.state not in (State.DOWN, State.ASLEEP, State.PAUSED):
+            self._enter(State.PAUSED, "its engine is paused")
+        elif not paused and self.state is State.PAUSED:
             self._enter(State.UP)
 
     def _back_off(self, state: State, cause: str, now: float) -> None:

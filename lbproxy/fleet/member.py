@@ -1,7 +1,7 @@
 """What the fleet knows of one backend."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from lbproxy.fleet.health import Health, State
 from lbproxy.fleet.pages import Cards, EngineStats
@@ -16,7 +16,10 @@ class Member:
     """Change its facts, then call `sync` to pass them on to the scheduler's `Backend`."""
 
     def __init__(
-        self, endpoint: Endpoint, options: Options, on_change: Callable[["Member"], None]
+        self,
+        endpoint: Endpoint,
+        options: Options,
+        on_change: Callable[["Member", Collection[str]], None],
     ) -> None:
         self.endpoint, self.options = endpoint, options
         self.name = endpoint.name
@@ -28,10 +31,18 @@ class Member:
         self.stats: EngineStats | None = None
         self.last_token = 0.0
         self.drained = self.leaving = self.present_at_start = False
+        self.has_served = self.is_refusing = False  # The latter: its latest answer was a 4xx.
+        self.tells_pauses = True  # Until `/is_paused` turns out not to exist.
+        self.on_hold = False  # An admin has paused it, or put it to sleep, through the proxy.
+        self.aborted_at = -1.0  # When an admin last had it abort requests.
         self.ease = 1.0
         self._on_change = on_change
         self._logged = State.STARTING
         self._synced: tuple[object, ...] = ()
+
+    @property
+    def is_paused(self) -> bool:
+        return self.on_hold or self.health.state is State.PAUSED
 
     def sync(self) -> None:
         backend, health = self.backend, self.health
@@ -41,7 +52,7 @@ class Member:
                 log.warning("Backend %s is %s: %s", self.name, health.state.value, health.cause)
             else:
                 log.info("Backend %s is %s", self.name, health.state.value)
-        before = backend.standing
+        before, earlier_models = backend.standing, backend.models or ()
         backend.standing = self._standing()
         listed = self.cards is not None or self.options.models
         backend.models = {*(self.cards or ()), *self.options.models} if listed else None
@@ -52,11 +63,11 @@ class Member:
         facts = (backend.models, backend.presumed, backend.weight, backend.cache_tokens)
         if facts != self._synced or before is not backend.standing:
             self._synced = facts
-            self._on_change(self)
+            self._on_change(self, earlier_models)
 
     def _standing(self) -> Standing:
         standing = self.health.standing
-        if self.drained or standing is Standing.OUT:
+        if self.drained or self.on_hold or standing is Standing.OUT:
             return Standing.OUT
         if self.leaving or (standing is Standing.TRIAL and self.backend.inflight):
             return Standing.RESERVE

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -12,7 +13,7 @@ from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.pacer import Pacer
 from lbproxy.fleet.pages import EngineStats, parse_metrics, parse_models
-from lbproxy.upstream.pool import Exhausted, Page, Pool, Unreachable
+from lbproxy.upstream.pool import Exhausted, Overrun, Page, Pool, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ MIN_PROBE_TIMEOUT = 1.0
 MIN_PROBE_GAP = 0.1
 CANARY_TIMEOUT = 30.0
 _SLOTS = 16  # Probes fall due together at this many moments an interval: waking costs the most.
+_PAUSED = re.compile(rb'"is_paused": ?true')
 _UNSEEN = (State.STARTING, State.DOWN)
 
 
@@ -39,7 +41,7 @@ class Prober:
         self._on_restart, self._on_sleep = on_restart, on_sleep
         self._pacer = Pacer()
         self._loop = asyncio.get_running_loop()
-        self._extra_probes: dict[Member, asyncio.Task[None]] = {}
+        self._extras: dict[tuple[Member, str], asyncio.Task[None]] = {}
 
     async def follow(self, member: Member, settled: asyncio.Event) -> None:
         """Keep the member current until cancelled. `settled` is set once it has been looked at."""
@@ -57,16 +59,24 @@ class Prober:
                     await self._send_canary(member)
 
     def probe_soon(self, member: Member) -> asyncio.Task[None]:
-        """An extra probe, shared by all who ask before it starts."""
+        return self._soon(member, "probe", lambda: self._probe(member))
 
-        async def probe() -> None:
+    def read_models_soon(self, member: Member) -> None:
+        self._soon(member, "models", lambda: self.read_models(member, urgent=True))
+
+    def _soon(
+        self, member: Member, what: str, ask: Callable[[], Awaitable[None]]
+    ) -> asyncio.Task[None]:
+        """An extra question, shared by all who want it before it is asked."""
+
+        async def wait_and_ask() -> None:
             await asyncio.sleep(MIN_PROBE_GAP)
-            del self._extra_probes[member]
-            await self._probe(member)
+            del self._extras[member, what]
+            await ask()
 
-        if member not in self._extra_probes:
-            self._extra_probes[member] = asyncio.create_task(probe())
-        return self._extra_probes[member]
+        if (member, what) not in self._extras:
+            self._extras[member, what] = asyncio.create_task(wait_and_ask())
+        return self._extras[member, what]
 
     async def read_models(
         self, member: Member, *, urgent: bool, timeout: float = READ_TIMEOUT
@@ -135,21 +145,36 @@ class Prober:
             page = await self.pool.fetch(member.endpoint, "/health", self._credentials, timeout)
         except Exhausted:
             return
+        except Overrun:
+            health.connect_timed_out(self._loop.time())
         except Unreachable as error:
             health.refused(str(error))
         except OSError:
             health.probe_missed()
         else:
             if page.status >= 500:
-                health.refused(f"/health answers {page.status}")
+                health.probe_failed(f"/health answers {page.status}")
             else:  # A 401 or 404 also shows that the server is there.
                 if health.state is State.DOWN:
                     self._on_restart(member)
                 at_start = health.state is State.STARTING and member.present_at_start
                 if health.state in _UNSEEN and not at_start:  # It may serve other models now.
                     await self.read_models(member, urgent=True, timeout=timeout)
+                member.tells_pauses |= health.state is State.DOWN
                 health.probe_answered(self._loop.time())
         member.sync()
+        if member.tells_pauses and not health.misses and health.state is not State.DOWN:
+            await self.read_pause(member, timeout)
+
+    async def read_pause(self, member: Member, timeout: float) -> None:
+        """Only this route shows a pause, and only in vLLM's development mode."""
+        with contextlib.suppress(OSError):
+            page = await self.pool.fetch(member.endpoint, "/is_paused", self._credentials, timeout)
+            member.tells_pauses = page.status >= 500 or b"is_paused" in page.body
+            member.health.pause_reported(_PAUSED.search(page.body) is not None)
+            member.sync()
+            if member.is_paused:
+                self._on_sleep(member)
 
     async def _send_canary(self, member: Member) -> None:
         """Ask for one token, so that no client has to sit out a stall to find it still there."""

@@ -1,14 +1,21 @@
-"""Finds engines that have stopped while their server still answers.
+"""Finds backends that have stopped, so that no request waits on one.
 
-A backend is silent from the later of its last token and the start of its oldest open request.
-After half the timeout we note vLLM's token counters, and at the timeout we look again. If they
-moved, it is working for someone else and our requests are only queued. If not, a silent stream
-proves a stall. A call that is not streamed is silent by nature, so it proves one only if the
-counters were seen to stand still, or the server has stopped answering probes as well.
+A backend is silent from the later of its last token and the start of its oldest open request. It
+is allowed a silence of
+
+    2 s                     if it is known to be down
+    3 s or more             if streams that kept a pace have stopped: see `_allowed_by_pace`
+    the stall timeout       otherwise
+
+Halfway there we note vLLM's token counters, and at the end we look again. If they moved, it is
+working for someone else and our requests are only queued. If they stood still it is stalled, unless
+it says that it is paused. Without counters, only the stall timeout or being down proves anything,
+and a call that is not streamed proves it only if probes go unanswered too.
 """
 
 import asyncio
 from collections.abc import Mapping
+from math import inf
 
 import msgspec
 
@@ -16,22 +23,33 @@ from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 
+DOWN_SECONDS = 2.0
+FROZEN_SECONDS = 3.0
+MISSED_TOKENS = 20
+# On a CPU, 27 tokens are prefilled in the time of one decoded; on a GPU, hundreds.
+PREFILLED_PER_STEP = 16
+
 
 class Activity(msgspec.Struct, gc=False, array_like=True):
     """What one process has open on one backend. Times are the event loop's."""
 
     progressed: bool = False
-    oldest_stream: float = float("inf")
-    oldest_call: float = float("inf")
+    oldest_stream: float = inf
+    oldest_call: float = inf
+    token_gap: float = 0.0
+    """The mean time between tokens of the slowest stream that has shown a pace."""
+    longest_prefill: int = 0
+    """The most uncached tokens of a request that has no output, and may be what holds it up."""
 
 
 def report_interval(stall_timeout: float) -> float:
-    return min(1.0, stall_timeout / 8)
+    return min(1.0, (stall_timeout or inf) / 8)
 
 
 class StallJudge:
     def __init__(self, fleet: Fleet, timeout: float) -> None:
-        self._fleet, self._timeout = fleet, timeout
+        self._fleet, self._timeout = fleet, timeout or inf
+        self._interval = report_interval(timeout)
         self._loop = asyncio.get_running_loop()
         self._reports: dict[int, Mapping[str, Activity]] = {}
         self._inquiries: dict[Member, asyncio.Task[None]] = {}
@@ -43,42 +61,70 @@ class StallJudge:
         for name, seen in activity.items():
             if (member := self._fleet.by_name.get(name)) is None:
                 continue
-            if seen.progressed:
+            if seen.progressed or member.is_paused:
                 member.last_token = self._loop.time()
-            elif member not in self._inquiries and max(self._silence(member)) >= self._timeout / 2:
+                if inquiry := self._inquiries.pop(member, None):
+                    inquiry.cancel()
+                continue
+            if member.endpoint not in self._fleet.members:  # Nobody else probes it any more.
+                self._fleet.prober.probe_soon(member)
+            silence, allowed, _ = self._assess(member)
+            if member not in self._inquiries and silence >= allowed / 2 - self._interval / 2:
                 self._inquiries[member] = asyncio.create_task(self._inquire(member))
 
-    def _silence(self, member: Member) -> tuple[float, float]:
-        """How long the backend has been silent to streams, and to other calls."""
-        seen = [report.get(member.name) or Activity() for report in self._reports.values()]
-        stream = min((each.oldest_stream for each in seen), default=float("inf"))
-        call = min((each.oldest_call for each in seen), default=float("inf"))
-        now = self._loop.time()
-        return now - max(member.last_token, stream), now - max(member.last_token, call)
+    def _assess(self, member: Member) -> tuple[float, float, float]:
+        """How long the backend has been silent, how long it may be, and how long to streams."""
+        seen = [report[member.name] for report in self._reports.values() if member.name in report]
+        stream = min((each.oldest_stream for each in seen), default=inf)
+        oldest = min([stream, *(each.oldest_call for each in seen)])
+        allowed = DOWN_SECONDS if member.health.state is State.DOWN else inf
+        if self._timeout < inf and member.stats and member.stats.tokens is not None:
+            allowed = min(allowed, _allowed_by_pace(member, seen))
+        now, since = self._loop.time(), member.last_token
+        return now - max(since, oldest), min(allowed, self._timeout), now - max(since, stream)
 
     async def _inquire(self, member: Member) -> None:
+        """Cancelled if a token comes."""
+        timeout, prober = min(1.0, self._timeout / 4), self._fleet.prober
         try:
-            before, _ = await asyncio.gather(self._tokens(member), asyncio.sleep(self._timeout / 2))
+            prober.probe_soon(member)
+            before = await self._tokens(member, timeout)
+            silence, allowed, _ = self._assess(member)
+            while 0 < silence < allowed:  # What is allowed shrinks if a probe finds it down.
+                await asyncio.sleep(min(self._interval, allowed - silence))
+                silence, allowed, _ = self._assess(member)
             # The pause lets the news of a last-moment token arrive.
-            after, _ = await asyncio.gather(
-                self._tokens(member), asyncio.sleep(1.5 * report_interval(self._timeout))
+            after, *_ = await asyncio.gather(
+                self._tokens(member, timeout),
+                prober.read_pause(member, timeout),
+                asyncio.sleep(self._interval),
             )
         finally:
-            del self._inquiries[member]
+            if self._inquiries.get(member) is asyncio.current_task():
+                del self._inquiries[member]
+        silence, allowed, to_streams = self._assess(member)
         counted = before is not None and after is not None
-        to_streams, to_calls = self._silence(member)
-        unresponsive = member.health.state is State.SILENT and member.stats and member.stats.tokens
-        if counted and before != after:
+        unanswering = member.health.state in (State.SILENT, State.DOWN)
+        proven = counted or unanswering or to_streams >= self._timeout
+        # A frozen server gives no counters, but one that is merely busy would in the end.
+        proven |= before is after is None and member.health.misses > 0 and allowed < self._timeout
+        if member.is_paused or (counted and before != after):
             member.last_token = self._loop.time()
-        elif to_streams >= self._timeout or (
-            to_calls >= self._timeout and (counted or unresponsive)
-        ):
+        elif silence >= allowed and proven:
             member.health.stalled(self._loop.time())
             member.sync()
             self._fleet.abandon(member, begun_too=True)
             member.last_token = self._loop.time()
 
-    async def _tokens(self, member: Member) -> float | None:
-        timeout = min(2.0, self._timeout / 4)
+    async def _tokens(self, member: Member, timeout: float) -> float | None:
         stats = await self._fleet.prober.read_metrics(member, urgent=True, timeout=timeout)
         return stats.tokens if stats else None
+
+
+def _allowed_by_pace(member: Member, seen: list[Activity]) -> float:
+    """Without chunked prefill, every stream stops for the whole of a prompt's prefill."""
+    if not (gap := max((each.token_gap for each in seen), default=0)):
+        return inf
+    of_other_replicas = member.backend.backlog - member.backend.pending
+    prefill = max(of_other_replicas, *(each.longest_prefill for each in seen))
+    return max(FROZEN_SECONDS, MISSED_TOKENS * gap) + gap * prefill / PREFILLED_PER_STEP

@@ -16,6 +16,7 @@ from lbproxy.routing.prompt import DEFAULT_TENANT, Prompt
 OTHER = "other"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RETRY_CAUSES = ("unreachable", "dropped", "error", "unclear", "busy", "stalled", "wrong_model")
+_SAME_CAUSE = {Outcome.ABORTED: "unclear", Outcome.OVERRUN: "unreachable", Outcome.HALTED: "cut"}
 
 
 class Histogram:
@@ -51,6 +52,7 @@ class Recorder:
     ) -> None:
         self._named, self._tenants = fleet.catalog.named, {DEFAULT_TENANT, *tenants}
         self._log, self._trace = log, trace
+        fleet.catalog.unload_listeners.append(self.forget)
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.requests: defaultdict[tuple[str, str, int], int] = defaultdict(int)
         self.errors: defaultdict[str, int] = defaultdict(int)
@@ -78,7 +80,7 @@ class Recorder:
             tally.estimated_tokens += prompt.tokens
             tally.predicted_hits += lease.cached_tokens
         if after:
-            self.retries["unclear" if after is Outcome.ABORTED else after.value] += 1
+            self.retries[_SAME_CAUSE.get(after, after.value)] += 1
 
     def finished(self, prompt: Prompt | None, record: Record) -> None:
         model, tenant = self.labels(prompt.model, prompt.tenant) if prompt else (OTHER, OTHER)
@@ -102,6 +104,13 @@ class Recorder:
         if self._trace and prompt and prompt.blocks and record.status == 200:
             output = (usage and usage.output) or record.events or 1
             self._trace.write(prompt, time.time() - record.duration, output)
+
+    def forget(self, model: str) -> None:
+        """Drop the series of an adapter that is gone: a trainer makes new names without end."""
+        for labels in [labels for labels in self.requests if labels[1] == model]:
+            del self.requests[labels]
+        for pair in [pair for pair in self.tokens if pair[0] == model]:
+            del self.tokens[pair]
 
     def close(self) -> None:
         if self._log:

@@ -41,6 +41,7 @@ class Access:
         self._callers = _Keyring(api_keys) if api_keys else None
         self._admins = _Keyring({settings.admin_key: None}) if settings.admin_key else None
         self._backend_line = bearer_line(backend_key) if backend_key or api_keys else None
+        self.has_backend_key = self._backend_line is not None
         self._tenants = settings.tenants_file
         self.limits_priority = self._tenants is not None
 

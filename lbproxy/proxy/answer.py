@@ -17,11 +17,17 @@ from lbproxy.proxy.events import Event
 from lbproxy.proxy.routes import Api
 from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.connection import Connection, Headers
-from lbproxy.upstream.pool import Exhausted, Origin, Unreachable
+from lbproxy.upstream.pool import Exhausted, Origin, Overrun, Unreachable
 
 MAX_HELD_BYTES = 1 << 20
 _ERROR_TAIL_SECONDS = 0.5  # How long the rest of a stream may take after an error.
 _OPENING_SECONDS = 0.05  # How long an empty first chunk waits for the one that tells more.
+_STALE_SECONDS = 0.25  # A connection that had idled out closes within a round trip.
+_NOT_CONNECTED = {
+    Unreachable: Outcome.UNREACHABLE,
+    Overrun: Outcome.OVERRUN,
+    Exhausted: Outcome.EXHAUSTED,
+}
 _COLON = ord(":")
 
 OnComment = Callable[["Answer", bytes], Awaitable[None]]
@@ -47,8 +53,8 @@ class Answer:
         "_before", "_change", "_connection", "_framer", "_held_bytes", "_last", "_loop", "_open",
         "_origin", "_sink", "_stale", "_timer", "_unhurried", "_usual", "backend", "call",
         "comments", "ended", "failure", "fields", "finished", "flaw", "headers", "held",
-        "is_events", "lease", "paused", "pieces", "pieces_seen", "since", "status", "streamed",
-        "verdict",
+        "is_events", "lease", "paused", "pieces", "pieces_seen", "seen_at", "since", "status",
+        "streamed", "surplus", "verdict",
     )  # fmt: skip
     headers: Headers
     fields: dict[bytes, bytes]
@@ -66,6 +72,7 @@ class Answer:
         self.flaw: Outcome | None = None  # An error or an abort that came after output.
         self.is_events = self.paused = self.finished = self.ended = False
         self.pieces = self.pieces_seen = 0  # Writes of output; and their count at the last sweep.
+        self.surplus = 0  # Events beyond those: they shared a write, or came before a pause.
         self._connection: Connection | None = None
         self._sink: Sink | None = None
         self._change: asyncio.Future[None] | None = None
@@ -84,8 +91,10 @@ class Answer:
         self._close()
         lease, self._sink = self.lease, None
         if lease.outcome is Outcome.SERVED or lease.outcome is Outcome.PASSED:
-            if self.failure or self.flaw is Outcome.ERROR:
+            if self.failure or self.flaw in (Outcome.ERROR, Outcome.UNCLEAR, Outcome.BUSY):
                 lease.outcome = Outcome.CUT
+            elif self.flaw is Outcome.ABORTED:
+                lease.outcome = Outcome.HALTED
             elif self.flaw or not self.ended:
                 lease.outcome = Outcome.PASSED if self.ended else Outcome.LEFT
             lease.usage = events.usage(self._before + self._last)
@@ -102,9 +111,11 @@ class Answer:
             try:
                 self._connection = connection or await origin.connect()
             except (Unreachable, Exhausted) as error:
-                exhausted = isinstance(error, Exhausted)
-                lease.outcome = Outcome.EXHAUSTED if exhausted else Outcome.UNREACHABLE
+                lease.outcome = _NOT_CONNECTED[type(error)]
+                if self._stale and lease.outcome is Outcome.UNREACHABLE:
+                    lease.outcome = Outcome.DROPPED  # This very call may have killed the server.
                 return
+            self._stale = False
             self._connection.send(self.call.head(origin), self.call.body.data, self)
             while self.comments or (self.verdict is None and self.failure is None):
                 if not self.comments:
@@ -116,12 +127,9 @@ class Answer:
                 self._held_bytes -= len(comments)
             if not self._stale:
                 break
-            connection, self.failure, self._stale = None, None, False
-        if not self.is_events:
-            if self.failure:
-                self.verdict = None  # Nothing has reached the client, and half a body is no use.
-            elif lease.unlisted and self.status == 404 and self.ended:
-                self.verdict = Outcome.WRONG_MODEL
+            connection = self.failure = None
+        if self.failure and not self.is_events:
+            self.verdict = None  # Nothing has reached the client, and half a body is no use.
         elif self.verdict not in (None, Outcome.SERVED, Outcome.PASSED):
             await self._await_end()
         lease.outcome = self.verdict or self.failure or Outcome.DROPPED
@@ -142,6 +150,7 @@ class Answer:
 
     async def relay(self, sink: Sink) -> None:
         """Write the answer until it ends or fails. A `flaw` and what follows it stay in `held`."""
+        self.since = self.seen_at = self._loop.time()
         self._sink, self._usual = sink, events.USUAL_MARKS[self.call.route.api]
         opening, self.held = b"".join(self.held), []
         self._pass(opening)
@@ -212,6 +221,7 @@ class Answer:
 
     def on_break(self, stale: bool) -> None:
         self._connection, self.failure, self._stale = None, Outcome.DROPPED, stale
+        self._stale &= self._loop.time() - self.since < _STALE_SECONDS
         self._accept_opening()
         self._wake()
 
@@ -238,7 +248,9 @@ class Answer:
 
     def _pass(self, data: bytes) -> None:
         assert self._sink is not None
-        if self.is_events and data.count(self._usual) != data.count(b"data:"):
+        if self.is_events and (usual := data.count(self._usual)) > 1:
+            self.surplus += usual - 1
+        if self.is_events and usual != data.count(b"data:"):
             data = self._up_to_flaw(data)
         if data and (data[0] != _COLON or b"\ndata" in data):  # A comment is no sign of life.
             self.pieces += 1
@@ -302,6 +314,7 @@ class Answer:
 
     def _resume(self) -> None:
         self.paused, self.since = False, self._loop.time()
+        self.surplus, self.pieces = self.surplus + max(0, self.pieces - 1), min(1, self.pieces)
         if self._connection:
             self._connection.transport.resume_reading()
 

@@ -3,12 +3,14 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from lbproxy.core.contract import Lease, Outcome, Ticket
+from lbproxy.core.contract import CLIENT_ERRORS, Lease, Outcome, Ticket
 from lbproxy.proxy.answer import Answer, OnComment, no_answer
 from lbproxy.proxy.call import Call
 from lbproxy.proxy.watch import Watch
 from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.pool import Pool
+
+_NOT_SENT = (Outcome.UNREACHABLE, Outcome.OVERRUN)
 
 
 class Forwarder:
@@ -52,10 +54,11 @@ class Forwarder:
                 raise Refusal(503, "no_descriptors", "The proxy is out of connections.")
             # A backend's own answer tells the client more than a later failure to get one.
             has_answer = last is not None and last.verdict is not None
-            if answer.verdict or not (has_answer or lease.outcome is Outcome.UNREACHABLE):
+            if answer.verdict or not (has_answer or lease.outcome in _NOT_SENT):
                 last = answer
         record.backend, record.reason = last.backend, last.lease.reason
-        record.error = "backend_error"
+        if last.verdict not in CLIENT_ERRORS:
+            record.error = "backend_error"
         if last.verdict is None:
             raise no_answer(last.lease.outcome)
         yield last

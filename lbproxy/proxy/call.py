@@ -18,6 +18,8 @@ from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.pool import Origin
 
+_ENGINE_FREE = (Kind.PLAIN, Kind.STORED)
+
 
 class Call(msgspec.Struct, frozen=True, gc=False):
     route: Route
@@ -46,6 +48,7 @@ class Call(msgspec.Struct, frozen=True, gc=False):
             lines += b"x-vllm-priority: %d\r\n" % prompt.priority
 
         needs = Needs(prompt, bool(prompt.blocks) or route.kind is Kind.UPLOAD)
+        needs.queues, needs.own_key = route.kind not in _ENGINE_FREE, access.has_backend_key
         if route.kind is Kind.STORED:
             needs.stored_id, needs.credentials = stored_id(request.rel_url.raw_path), credentials
         elif fields is not None:

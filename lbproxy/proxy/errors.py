@@ -19,7 +19,7 @@ _PARAMS = {
 }
 
 
-def error_body(refusal: Refusal, path: str) -> bytes:
+def error_body(refusal: Refusal, path: str, **beside: object) -> bytes:
     kind = _TYPES.get(
         refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error"
     )
@@ -28,7 +28,7 @@ def error_body(refusal: Refusal, path: str) -> bytes:
         return json.dumps({"type": "error", "error": error}).encode()
     # `code` is the status, as vLLM has it, so that a client sees one convention.
     error |= {"param": _PARAMS.get(refusal.code), "code": refusal.status}
-    return json.dumps({"error": error}).encode()
+    return json.dumps({**beside, "error": error}).encode()
 
 
 def error_headers(refusal: Refusal) -> dict[str, str]:
@@ -41,5 +41,8 @@ def error_headers(refusal: Refusal) -> dict[str, str]:
 
 
 def error_event(refusal: Refusal, path: str) -> bytes:
-    named = path.startswith(("/v1/messages", "/v1/responses"))
-    return b"%bdata: %b\n\n" % (b"event: error\n" if named else b"", error_body(refusal, path))
+    name = b"event: error\n" if path.startswith(("/v1/messages", "/v1/responses")) else b""
+    # The Responses API has the error at the top level, but its client looks for `error` as well.
+    flat = {"type": "error", "code": refusal.code, "message": refusal.message, "param": None}
+    body = error_body(refusal, path, **(flat if path.startswith("/v1/responses") else {}))
+    return b"%bdata: %b\n\n" % (name, body)

@@ -16,14 +16,18 @@ USUAL_MARKS = dict.fromkeys(Api, b'"finish_reason":null') | {
     Api.RESPONSES: b'.delta"',
 }
 """An event that holds this only adds to the answer, and need not be read."""
-_STATUS_FAILURES = dict.fromkeys((500, 502, 504), Outcome.ERROR) | {
-    429: Outcome.BUSY,
-    503: Outcome.BUSY,
-}
+_STATUSES = (
+    dict.fromkeys(range(400, 500), Outcome.REFUSED)
+    | {404: Outcome.NOT_FOUND}
+    | dict.fromkeys((401, 403), Outcome.DENIED)
+    | dict.fromkeys((429, 503), Outcome.BUSY)
+    | dict.fromkeys((500, 502, 504), Outcome.ERROR)
+)
+_TOO_LONG = re.compile(rb"maximum context length|max_model_len|maximum model length")
 _NAMED_ERRORS = {  # Anthropic's errors have no code.
     "overloaded_error": Outcome.BUSY,
     "rate_limit_error": Outcome.BUSY,
-    "invalid_request_error": Outcome.PASSED,
+    "invalid_request_error": Outcome.REFUSED,
 }
 _EVENT_END = re.compile(rb"(?:\n\n|\n\r\n|\r\r)[\r\n]*")
 _DATA = re.compile(rb"(?:^|[\r\n])data: ?([^\r\n]*)")
@@ -129,8 +133,12 @@ def classify(event: bytes) -> Event | Outcome:
 
 
 def judge_whole(status: int, body: bytes, api: Api) -> Outcome:
+    if status == 404 and b"model" in body.lower():
+        return Outcome.WRONG_MODEL
+    if status == 400 and _TOO_LONG.search(body):
+        return Outcome.TOO_LONG
     if status >= 300:
-        return _STATUS_FAILURES.get(status, Outcome.PASSED)
+        return _STATUSES.get(status, Outcome.PASSED)
     if api is Api.MESSAGES or api is Api.RESPONSES:
         aborted = _is_empty(_payload(body))
     else:
@@ -158,7 +166,7 @@ def _judge_choices(choices: list[_Choice]) -> Event | Outcome:
 def _judge_error(payload: _Payload) -> Outcome:
     error = payload.error if isinstance(payload.error, dict) else {"code": payload.code}
     if isinstance(code := error.get("code"), int):
-        return _STATUS_FAILURES.get(code, Outcome.PASSED)
+        return _STATUSES.get(code, Outcome.PASSED)
     return _NAMED_ERRORS.get(str(error.get("type")), Outcome.UNCLEAR)
 
 

@@ -8,7 +8,7 @@ from typing import Self, cast
 
 from aiohttp import HttpVersion11, web
 
-from lbproxy.core.contract import Outcome, Record
+from lbproxy.core.contract import CLIENT_ERRORS, Outcome, Record
 from lbproxy.proxy import events
 from lbproxy.proxy.answer import Answer, no_answer
 from lbproxy.proxy.errors import error_body, error_event, error_headers
@@ -76,7 +76,7 @@ class Reply:
         if error:
             error.__traceback__ = None
         if answer:
-            record.events, record.usage = answer.pieces, answer.lease.usage
+            record.events, record.usage = answer.pieces + answer.surplus, answer.lease.usage
         record.duration = self._loop.time() - self._started
         return True
 
@@ -117,7 +117,7 @@ class Reply:
     def conclude(self, answer: Answer) -> None:
         """End as the answer did: with its own error or abort, or visibly cut."""
         if answer.flaw:
-            self.record.error = "backend_error"
+            self.record.error = None if answer.verdict in CLIENT_ERRORS else "backend_error"
             self.write(b"".join(answer.held))
         if answer.failure:
             raise no_answer(answer.failure)

@@ -6,18 +6,20 @@ from lbproxy.core.contract import Core, Outcome
 from lbproxy.fleet.stalls import Activity, report_interval
 from lbproxy.proxy.answer import Answer
 
+_PACED_PIECES = 8  # Fewer show no pace.
+
 
 class Watch:
     """A sweep over the open answers, because a timer for each would cost on every event."""
 
     def __init__(self, core: Core, stall_timeout: float) -> None:
         self.answers: set[Answer] = set()
-        self._core, self._stall_timeout = core, stall_timeout
+        self._core, self._interval = core, report_interval(stall_timeout)
 
     async def run(self) -> None:
         reported = False
-        while self._stall_timeout:
-            await asyncio.sleep(report_interval(self._stall_timeout))
+        while True:
+            await asyncio.sleep(self._interval)
             if (activity := self._sweep()) or reported:
                 self._core.report(activity)
             reported = bool(activity)
@@ -29,15 +31,25 @@ class Watch:
 
     def _sweep(self) -> dict[str, Activity]:
         activity: dict[str, Activity] = {}
+        now, latest = asyncio.get_running_loop().time(), dict[str, float]()
         for answer in self.answers:
             if (seen := activity.get(answer.backend)) is None:
                 seen = activity[answer.backend] = Activity()
             if answer.pieces != answer.pieces_seen:
-                answer.pieces_seen, seen.progressed = answer.pieces, True
+                answer.pieces_seen, answer.seen_at, seen.progressed = answer.pieces, now, True
             if answer.paused:  # It waits for its client, not for the backend.
                 continue
             if answer.streamed:
                 seen.oldest_stream = min(seen.oldest_stream, answer.since)
             else:
                 seen.oldest_call = min(seen.oldest_call, answer.since)
+            if not seen.progressed and answer.pieces >= _PACED_PIECES:
+                gap = (answer.seen_at - answer.since) / answer.pieces
+                seen.token_gap = max(seen.token_gap, gap)
+                latest[answer.backend] = max(latest.get(answer.backend, 0), answer.seen_at)
+        for answer in self.answers if latest else ():
+            # A prompt that was sent after the streams had stopped is not what stopped them.
+            if not answer.pieces and answer.since < latest.get(answer.backend, 0) + self._interval:
+                seen = activity[answer.backend]
+                seen.longest_prefill = max(seen.longest_prefill, answer.lease.uncached)
         return activity

@@ -43,10 +43,10 @@ class Placer:
             group = Group([backend for backend in reserve if backend not in tried])
         return group
 
-    def candidates(self, prompt: Prompt, group: Group) -> Candidates | None:
+    def candidates(self, prompt: Prompt, group: Group, with_room: bool = True) -> Candidates | None:
         """Those of the group that have room, if any."""
         backends, match = group.members, self.index.match(prompt)
-        if self._holds:
+        if self._holds and with_room:
             backends = {b: None for b in backends if self._has_room(b, prompt, match)}
         if not backends:
             return None

@@ -101,6 +101,16 @@ class Scheduler:
             return None
         return placer.grant(prompt, candidates, self._choose(prompt, candidates, only))
 
+    def place_at_once(
+        self, prompt: Prompt, tried: Collection[Backend], only: Collection[Backend] | None
+    ) -> Lease | None:
+        """For a request that gives the engine no work: it passes every cap and every queue."""
+        placer = self._placer
+        group = placer.eligible(prompt.model, tried, only)
+        if (candidates := placer.candidates(prompt, group, with_room=False)) is None:
+            return None
+        return placer.grant(prompt, candidates, self._choose(prompt, candidates, only))
+
     def hold(
         self,
         prompt: Prompt,

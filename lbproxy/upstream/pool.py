@@ -21,6 +21,10 @@ class Unreachable(ConnectionError):
     """No connection could be made."""
 
 
+class Overrun(Unreachable):
+    """Connecting timed out."""
+
+
 class Exhausted(OSError):
     """This machine has no descriptor or memory for a connection. The backend is not at fault."""
 
@@ -72,7 +76,9 @@ class Origin:
                     raise Exhausted(str(error)) from error
                 await asyncio.sleep(0.01)  # The event loop frees descriptors over a few turns.
                 return await self.connect()
-            raise Unreachable(str(error) or "the connection timed out") from error
+            if isinstance(error, TimeoutError):
+                raise Overrun("the connection timed out") from error
+            raise Unreachable(str(error)) from error
         return connection
 
     def _park(self, connection: Connection) -> None:

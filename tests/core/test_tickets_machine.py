@@ -89,9 +89,12 @@ def test_health_always_has_a_way_back(seed):
         health.finished,
         lambda: health.cut(random.randrange(5), now),
         lambda: health.doubt(random.randrange(5)),
-        lambda: health.settle(random.randrange(5), random.random() < 0.7, now),
+        lambda: health.settle(random.randrange(5), random.random() < 0.7, now, "why"),
         lambda: health.stalled(now),
         health.generated,
+        lambda: health.probe_failed("502"),
+        lambda: health.connect_timed_out(now),
+        lambda: health.pause_reported(random.random() < 0.3),
         lambda: health.sleep_reported(random.random() < 0.3),
     ]
     for _ in range(300):
@@ -100,6 +103,7 @@ def test_health_always_has_a_way_back(seed):
         assert health.standing is not Standing.FIT or len(health.doubts) < STRIKES
         assert bool(health.cause) == (health.state not in (State.STARTING, State.UP, State.TRIAL))
     health.sleep_reported(False)
+    health.pause_reported(False)
     health.probe_answered(now + 60)
     health.generated()
     health.served()

@@ -123,7 +123,7 @@ def test_the_backoff_doubles_up_to_a_limit_and_a_success_resets_it():
     machine.probe_answered(0)
     for _ in range(8):
         machine.doubt("request")
-        machine.settle("request", True, 0)
+        machine.settle("request", True, 0, "it fails")
         if machine.state is State.EJECTED:
             waits.append(machine.retry_at)
             machine.probe_answered(machine.retry_at - 1)

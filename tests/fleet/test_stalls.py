@@ -53,11 +53,11 @@ async def test_a_stalled_backend_returns_once_it_produces_a_token_for_the_proxy(
     assert await proxy.where() == backend.url
 
 
-async def test_a_request_moves_only_once_for_stalls(lab):
-    backends = await lab.backends(3, behave=hold)
+async def test_a_request_that_meets_two_frozen_backends_reaches_the_third_and_no_fourth(lab):
+    backends = await lab.backends(4, behave=hold)
     proxy = await lab.proxy(backends, stall_timeout=0.2)
     assert (await proxy.post(STREAM)).status == 504
-    assert sorted(len(backend.requests) for backend in backends) == [0, 1, 1]
+    assert sorted(len(backend.requests) for backend in backends) == [0, 1, 1, 1]
 
 
 async def test_a_long_queue_behind_a_flowing_stream_is_no_stall(lab):

@@ -8,6 +8,7 @@ from pathlib import Path
 import httptools
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/vllm"
+PAGES = ("/health", "/v1/models", "/metrics", "/is_paused")
 DONE = b"data: [DONE]\n\n"
 TOKEN = b'data: {"choices":[{"delta":{"content":"x"}}]}\n\n'
 
@@ -124,9 +125,7 @@ class Backend:
         self._reservation.close()
 
     def receive(self, request):
-        page = next(
-            (p for p in ("/health", "/v1/models", "/metrics") if request.target.endswith(p)), None
-        )
+        page = next((page for page in PAGES if request.target.endswith(page)), None)
         (self.reads if page else self.requests).append(request)
         if page in self.pages:
             self.pages[page](request)
@@ -141,6 +140,8 @@ class Backend:
             request.reply(body={"object": "list", "data": cards})
         elif page == "/metrics":
             request.reply(404 if self.metrics is None else 200, (self.metrics or "").encode())
+        elif page:
+            request.reply(404, {"detail": "Not Found"})
         else:
             self._arrivals.put_nowait(request)
             self.behave(request)
