@@ -16,11 +16,12 @@ from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings
+from lbproxy.sim.cluster import Cluster
 from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.report import table
 from lbproxy.sim.results import Results
 from lbproxy.sim.scenarios import EMPTY, SCENARIOS, Scenario
-from lbproxy.sim.simulation import Cluster, Simulation
+from lbproxy.sim.simulation import Simulation
 from lbproxy.sim.workload import Turn, Workload, extend
 
 BACKENDS = 8

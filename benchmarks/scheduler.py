@@ -16,7 +16,7 @@ from random import Random
 import uvloop
 
 from lbproxy.routing.backend import Backend
-from lbproxy.routing.lease import Lease
+from lbproxy.routing.booking import Booking
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Waiter
 from lbproxy.routing.scheduler import Scheduler
@@ -46,16 +46,16 @@ def decision_microseconds(strategy: str, backends: int, workload: str) -> float:
         for turn, request in enumerate(requests)
     ]
     prompts = [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
-    scheduler, leases, times = make_scheduler(backends, strategy=strategy), deque[Lease](), []
+    scheduler, bookings, times = make_scheduler(backends, strategy=strategy), deque[Booking](), []
     for first in range(0, len(prompts), size := len(prompts) // (ROUNDS + 1)):
         began = time.process_time()
         for prompt in prompts[first : first + size]:
-            lease = scheduler.place(prompt)
-            assert lease is not None
-            lease.first_token()
-            leases.append(lease)
-            if len(leases) > OPEN_PER_BACKEND * backends:
-                leases.popleft().release()
+            booking = scheduler.place(prompt)
+            assert booking is not None
+            booking.first_token()
+            bookings.append(booking)
+            if len(bookings) > OPEN_PER_BACKEND * backends:
+                bookings.popleft().release()
         times.append((time.process_time() - began) / size)
     return min(times[1:]) * 1e6  # The first round fills the fleet.
 
@@ -73,16 +73,16 @@ async def decisions() -> None:
 async def waiting_microseconds(depth: int, tenants: int, cancelled: bool, models: int = 1) -> float:
     """One request joins the queue and one leaves it, so that its depth stays the same."""
     scheduler = make_scheduler(8, max_backend_inflight=4, max_queue=10**6, queue_timeout="1h")
-    random, numbers, leases, waiters = Random(1), count(), deque[Lease](), list[Waiter]()
+    random, numbers, bookings, waiters = Random(1), count(), deque[Booking](), list[Waiter]()
 
     def arrive() -> None:
         tenant = Prompt(stream=True, tenant=str(random.randrange(tenants)))
         prompt = extend(tenant, next(numbers), 200)
         prompt.model = f"adapter-{random.randrange(models)}"
-        if lease := scheduler.place(prompt):
-            leases.append(lease)
+        if booking := scheduler.place(prompt):
+            bookings.append(booking)
         else:
-            waiters.append(scheduler.hold(prompt, leases.append))
+            waiters.append(scheduler.hold(prompt, bookings.append))
 
     def cancel_any() -> None:
         while True:
@@ -101,7 +101,7 @@ async def waiting_microseconds(depth: int, tenants: int, cancelled: bool, models
             if cancelled and step % 2:
                 cancel_any()
             else:
-                leases.popleft().release()
+                bookings.popleft().release()
         await asyncio.sleep(0)  # The loop frees the cancelled timers.
         times.append((time.process_time() - began) / steps)
     assert scheduler.queue.count == depth
@@ -126,9 +126,9 @@ async def memory() -> None:
         scheduler, sizes = make_scheduler(backends, strategy="prefix-hash"), []
         tracemalloc.start()
         for number in range(1, 800_001):
-            lease = scheduler.place(extend(EMPTY, number, tokens))
-            assert lease is not None
-            lease.release()
+            booking = scheduler.place(extend(EMPTY, number, tokens))
+            assert booking is not None
+            booking.release()
             if number % 200_000 == 0:
                 sizes.append(f"{tracemalloc.get_traced_memory()[0] / 2**20:.1f}")
         tracemalloc.stop()

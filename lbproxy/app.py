@@ -93,7 +93,6 @@ class LocalCore:
             from lbproxy.core.replicas import Replicas  # The redis package is optional.
 
             replicas = Replicas(self._settings.redis_url, self.fleet)
-            self.dispatcher.observers.append(replicas)
             self._tasks.append(keep_running(replicas.run))
 
     async def close(self) -> None:

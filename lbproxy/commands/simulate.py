@@ -18,17 +18,18 @@ from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings, SettingsError
 from lbproxy.settings.schema import PREFIX
 from lbproxy.sim import report
+from lbproxy.sim.cluster import Cluster
 from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.rejected import REJECTED
 from lbproxy.sim.scenarios import SCENARIOS
-from lbproxy.sim.simulation import Cluster, Simulation
+from lbproxy.sim.simulation import Simulation
 from lbproxy.sim.traces import TraceError, read_trace
 from lbproxy.sim.workload import Workload
 
 _SETTINGS = (
     *("mean_load_factor", "min_load_threshold", "load_slack", "replication"),
     *("max_backend_inflight", "prefill_budget", "prefill_delay_factor", "max_queue"),
-    *("queue_timeout", "queue_order", "no_backend_wait"),
+    *("queue_timeout", "queue_order", "no_backend_wait", "max_cache_wait"),
 )
 _DEFAULT_WORKLOAD = "chat"
 _DEFAULT_STRATEGIES = ["adaptive", "prefix-hash", "least-load", "round-robin"]
@@ -127,7 +128,7 @@ def run(args: argparse.Namespace) -> int:
     cluster = Cluster([spec] * backends, args.replicas, args.cold_start)
     rows = []
     for number, variant in enumerate(variants, 1):
-        progress = _Progress(f"[{number}/{len(variants)}] {variant.label}", workload.requests)
+        progress = _Progress(f"[{number}/{len(variants)}] {variant.label}")
         results = Simulation(workload, cluster, variant.scheduler, args.seed).run(progress.show)
         progress.finish()
         about = {"strategy": variant.strategy, "label": variant.label, "settings": variant.given}
@@ -171,17 +172,14 @@ def _traffic(args: argparse.Namespace) -> tuple[str, int, Workload]:
 
 
 class _Progress:
-    """One line that is rewritten on a terminal; elsewhere a line for each 20,000 requests."""
+    """One line that is rewritten on a terminal; elsewhere a line as each run ends."""
 
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total = label, total
+    def __init__(self, label: str) -> None:
+        self._label = label
 
-    def show(self, done: int) -> None:
-        line = f"{self._label}: {done / self._total:.0%}"
+    def show(self, share: float) -> None:
         if sys.stderr.isatty():
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-        elif done % 20_000 == 0 and done < self._total:
-            _say(line)
+            print(f"\r{self._label}: {share:.0%}", end="", file=sys.stderr, flush=True)
 
     def finish(self) -> None:
         if sys.stderr.isatty():

@@ -1,4 +1,4 @@
-"""Tells other replicas our load and placements through Redis, and takes in theirs.
+"""Tells other replicas our load and our `Journal` through Redis, and takes in theirs.
 
 It is all publish and subscribe, in the background: Redis stores nothing and no request waits for
 it. Each update carries the sender's whole load, so a lost one is made good by the next.
@@ -9,8 +9,6 @@ import contextlib
 import logging
 import ssl
 import uuid
-from collections import deque
-from typing import Annotated
 
 import msgspec
 from redis import VERSION, ResponseError
@@ -18,10 +16,10 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from lbproxy.core.contract import Outcome, Record
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.routing.lease import Lease
-from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.backend import Backend
+from lbproxy.routing.journal import Count, End, Journal, Placement
+from lbproxy.routing.peer import Peer
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +30,24 @@ POLL_SECONDS = 0.02
 HEARTBEAT_SECONDS = 0.5
 EXPIRY_SECONDS = 2.0
 RECONNECT_SECONDS = 0.5
-MAX_UNSENT = 2000
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
-Loads = dict[str, tuple[_Count, _Count]]
+Loads = dict[str, tuple[Count, Count]]
 """Open requests and pending tokens, by backend name."""
-
-
-class Placement(msgspec.Struct, array_like=True, gc=False):
-    backend: str
-    tokens: _Count
-    blocks: list[int]
-    block_ends: list[_Count]
 
 
 class Update(msgspec.Struct):
     replica: str
     loads: Loads
     placements: list[Placement]
+    ends: list[End] = []
+    still_open: list[int] | None = None
+    """Now and then, the numbers of all its requests, in case news of an end was lost."""
+
+
+class _Heard(msgspec.Struct):
+    peer: Peer
+    at: float = 0
+    loads: Loads = {}
 
 
 def connect(url: str) -> tuple[Redis, str]:
@@ -82,20 +80,11 @@ class Replicas:
         self._url, self._fleet = url, fleet
         self._id = uuid.uuid4().hex
         self._loop = asyncio.get_running_loop()
-        self._unsent: deque[Placement] = deque(maxlen=MAX_UNSENT)
         self._news = asyncio.Event()
-        self._peers: dict[str, tuple[float, Loads]] = {}
+        self._peers: dict[str, _Heard] = {}
+        self._journal = fleet.scheduler.placer.journal = Journal(self._news.set)
         self._connected: bool | None = None
         fleet.scheduler.peers = 0
-
-    def placed(self, prompt: Prompt, lease: Lease, after: Outcome | None) -> None:
-        if prompt.blocks:
-            name = lease.backend.name
-            self._unsent.append(Placement(name, prompt.tokens, prompt.blocks, prompt.block_ends))
-        self._news.set()
-
-    def finished(self, prompt: Prompt | None, record: Record) -> None:
-        self._news.set()
 
     async def run(self) -> None:
         while True:
@@ -124,15 +113,16 @@ class Replicas:
                     self._receive(message["data"])
 
     async def _publish(self, redis: Redis, channel: str) -> None:
-        sent, sent_at = None, 0.0
+        sent, heartbeat_at = None, 0.0
         while True:
             self._news.clear()
             backends = [member.backend for member in self._fleet.members.values()]
             loads = {b.name: (b.inflight, b.pending) for b in backends if b.inflight}
-            if loads != sent or self._unsent or self._loop.time() - sent_at >= HEARTBEAT_SECONDS:
-                update = Update(self._id, loads, list(self._unsent))
-                self._unsent.clear()
-                sent, sent_at = loads, self._loop.time()
+            update = Update(self._id, loads, *self._journal.take())
+            if self._loop.time() - heartbeat_at >= HEARTBEAT_SECONDS:
+                update.still_open, heartbeat_at = self._journal.open_numbers(), self._loop.time()
+            if loads != sent or update.placements or update.ends or update.still_open is not None:
+                sent = loads
                 await redis.publish(channel, msgspec.msgpack.encode(update))
             await asyncio.sleep(MIN_GAP + GAP_PER_BACKEND * len(backends))
             # A first token changes the load with no news of it.
@@ -152,28 +142,32 @@ class Replicas:
             return
         if update.replica == self._id:
             return
-        _, before = self._peers.get(update.replica, (0.0, {}))
-        self._peers[update.replica] = (self._loop.time(), update.loads)
-        self._apply(before | update.loads)
-        for placement in update.placements:
-            member = self._fleet.by_name.get(placement.backend)
-            ends = placement.block_ends
-            if member and len(placement.blocks) == len(ends) and ends == sorted(ends):
-                prompt = Prompt(None, placement.tokens, placement.blocks, ends)
-                self._fleet.scheduler.note_peer_placement(prompt, member.backend)
+        if (heard := self._peers.get(update.replica)) is None:
+            heard = self._peers[update.replica] = _Heard(Peer(self._fleet.scheduler, self._find))
+        changed = heard.loads | update.loads
+        heard.at, heard.loads = self._loop.time(), update.loads
+        self._apply(changed)
+        heard.peer.hear(update.placements, update.ends)
+        if update.still_open is not None:
+            heard.peer.keep_only(update.still_open)
+
+    def _find(self, name: str) -> Backend | None:
+        member = self._fleet.by_name.get(name)
+        return member.backend if member else None
 
     def _expire_peers(self) -> None:
-        for replica, (heard_at, loads) in list(self._peers.items()):
-            if self._loop.time() - heard_at > EXPIRY_SECONDS:
+        for replica, heard in list(self._peers.items()):
+            if self._loop.time() - heard.at > EXPIRY_SECONDS:
                 del self._peers[replica]
-                self._apply(loads)
+                self._apply(heard.loads)
+                heard.peer.keep_only(())
 
     def _apply(self, changed: Loads) -> None:
         self._fleet.scheduler.peers = len(self._peers)
         for name in changed:
             if member := self._fleet.by_name.get(name):
                 requests = tokens = 0
-                for _, loads in self._peers.values():
-                    if load := loads.get(name):
+                for heard in self._peers.values():
+                    if load := heard.loads.get(name):
                         requests, tokens = requests + load[0], tokens + load[1]
                 self._fleet.scheduler.set_peer_load(member.backend, requests, tokens)

@@ -13,7 +13,7 @@ from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.stalls import Activity, StallJudge
 from lbproxy.routing.backend import Backend
-from lbproxy.routing.lease import Lease as Booking
+from lbproxy.routing.booking import Booking
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Waiter
 from lbproxy.routing.refusal import Refusal

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from lbproxy.fleet.health import Health, State
 from lbproxy.fleet.pages import Cards, EngineStats
 from lbproxy.fleet.sources.addresses import Options
-from lbproxy.routing.backend import DEFAULT_CACHE_TOKENS, Backend, Standing
+from lbproxy.routing.backend import Backend, Standing
 from lbproxy.upstream.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,10 @@ class Member:
         # Reading a thousand lists takes 20 s, and the first few read must not get all the traffic.
         backend.presumed = self.present_at_start and self.models_status is None and not listed
         backend.weight, backend.easing = self.options.weight * self.ease, self.ease < 1
-        backend.cache_tokens = (self.stats and self.stats.cache_tokens) or DEFAULT_CACHE_TOKENS
-        facts = (backend.models, backend.presumed, backend.weight, backend.cache_tokens)
+        backend.cache.resize(
+            self.options.cache_tokens or (self.stats or EngineStats()).cache_tokens
+        )
+        facts = (backend.models, backend.presumed, backend.weight)
         if facts != self._synced or before is not backend.standing:
             self._synced = facts
             self._on_change(self, earlier_models)

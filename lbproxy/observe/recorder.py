@@ -10,7 +10,7 @@ from lbproxy.core.contract import Outcome, Record
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.observe.logs import RequestLog
 from lbproxy.observe.trace import TraceLog
-from lbproxy.routing.lease import Lease
+from lbproxy.routing.booking import Booking
 from lbproxy.routing.prompt import DEFAULT_TENANT, Prompt
 
 OTHER = "other"
@@ -69,16 +69,16 @@ class Recorder:
         known = model is not None and model in self._named
         return str(model) if known else OTHER, tenant if tenant in self._tenants else OTHER
 
-    def placed(self, prompt: Prompt, lease: Lease, after: Outcome | None) -> None:
-        self.decisions[lease.reason] += 1
-        self.queue_wait.observe(lease.waited)
-        self.ring_steps.observe(lease.ring_steps)
-        self.tallies[(lease.first_choice or lease.backend).name].first_choices += 1
-        tally = self.tallies[lease.backend.name]
+    def placed(self, prompt: Prompt, booking: Booking, after: Outcome | None) -> None:
+        self.decisions[booking.reason] += 1
+        self.queue_wait.observe(booking.waited)
+        self.ring_steps.observe(booking.ring_steps)
+        self.tallies[(booking.first_choice or booking.backend).name].first_choices += 1
+        tally = self.tallies[booking.backend.name]
         tally.final_choices += 1
         if prompt.blocks:
             tally.estimated_tokens += prompt.tokens
-            tally.predicted_hits += lease.cached_tokens
+            tally.predicted_hits += booking.cached_tokens
         if after:
             self.retries[_SAME_CAUSE.get(after, after.value)] += 1
 

@@ -30,6 +30,7 @@ EMPTY_CROWD = 0.3
 CROWD_EXPONENT = 0.4
 PREFILLING_SHARE = 0.12  # Prompts that share a step all wait for the whole of it.
 HOME_DISCOUNT = 0.75
+FORMER_HOME_SHARE = 0.25
 
 
 class Adaptive:
@@ -68,6 +69,9 @@ def _score(
     hinted, copy_cost = prompt.affinity is not None, COPY_COST / sqrt(heat)
     discount = 1 - HOME_DISCOUNT * (1 if hinted else pace.unseen_hits)
     scores, in_demand = {}, candidates.index.in_demand
+    # Where a conversation went last stays the best guess long after it may have been evicted.
+    outlived = match.tokens > max(known, prompt.tokens // 2)
+    former_home = candidates.index.last_holder(match.path[-1][0]) if outlived else None
     for backend, tokens in cached.items():
         if tokens < common:
             work = unseen + (known - common) * MOVE_COST + (common - tokens) * copy_cost
@@ -85,7 +89,11 @@ def _score(
         score *= 1 + PREFILLING_SHARE * (backend.inflight - prefill.decoding)
         if prefill.lags:
             score *= pace.slowness(backend) ** 2
-        scores[backend] = score * discount if at_home or backend is owner else score
+        if backend is former_home:
+            score *= FORMER_HOME_SHARE
+        elif not former_home and (at_home or backend is owner):
+            score *= discount
+        scores[backend] = score
     if candidates.scores is not None:
         candidates.scores.update(scores)
     return scores, cached, common
@@ -110,6 +118,9 @@ def _nominate(prompt: Prompt, candidates: Candidates) -> tuple[dict[Backend, int
         deepest = len(match.path) - 1
         for depth in sorted({deepest, max(0, deepest - 1), max(0, hot - 1)}):
             nominees += _best_holders(match.path[depth][0], candidates)
+        last = index.last_holder(match.path[-1][0])
+        if last and last in candidates.backends and candidates.within_bound(last):
+            nominees.append(last)
     return {backend: match.cached_on(backend) for backend in nominees}, common, common_heat
 
 

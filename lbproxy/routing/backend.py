@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from enum import Enum
 
+from lbproxy.routing.cache import Cache
 from lbproxy.routing.prefill import PrefillState
-
-DEFAULT_CACHE_TOKENS = 1_000_000
 
 
 class Standing(Enum):
@@ -25,7 +24,7 @@ class Backend:
     """
 
     __slots__ = (
-        "backlog", "cache_id", "cache_tokens", "cache_written", "context", "easing", "groups",
+        "backlog", "cache", "context", "easing", "groups",
         "in_demand_until", "inflight", "last_chosen", "load", "models", "name", "pending",
         "prefill", "presumed", "standing", "weight",
     )  # fmt: skip
@@ -51,9 +50,7 @@ class Backend:
         self.presumed = False  # Taken to serve every model until its list is asked for.
         self.groups: list[Group] = []
 
-        self.cache_id = 0  # Changes on a restart, which voids the index's entries for it.
-        self.cache_tokens = DEFAULT_CACHE_TOKENS
-        self.cache_written = 0  # Tokens that have passed through its cache: the index's clock.
+        self.cache = Cache()
         self.in_demand_until = 0  # In requests that the index has seen.
 
     def __repr__(self) -> str:

@@ -2,13 +2,14 @@
 
 Consecutive blocks that have always travelled together form one `Run`, so a request costs a
 look-up per fork in its history, not per block. Hashes are chained, so a run is found by its
-first block and matched by its last, and no run needs to know its neighbours.
+first block and matched by its last.
 """
 
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
+from copy import copy
 from itertools import count, islice
 from math import exp
 
@@ -17,8 +18,8 @@ import msgspec
 from lbproxy.routing.backend import Backend
 from lbproxy.routing.prompt import Prompt
 
-MAX_BYTES = 128 << 20
-_RUN_BYTES, _BLOCK_BYTES, _HOLDER_BYTES = 680, 9, 70  # About what CPython takes for each.
+MAX_BYTES, BYTES_PER_BACKEND = 128 << 20, 4 << 20
+_RUN_BYTES, _BLOCK_BYTES, _HOLDER_BYTES = 900, 9, 70  # About what CPython takes for each.
 HEAT_MEMORY = 32  # Heat falls to 1/e in this many requests per backend.
 DEMAND_MEMORY = 4  # Requests per backend for which a cache hit shows demand.
 # Token counts are estimates, and forgetting what a backend still holds is the costlier mistake.
@@ -31,9 +32,66 @@ class Run(msgspec.Struct, eq=False, gc=False):
     heat: float
     used_at: int
     holders: dict[int, int]
-    """Cache ids, oldest first, each with that backend's `cache_written` when the run went there."""
+    """Cache ids, oldest first, each with that backend's `cache.written` when the run went there."""
     is_leaf: bool
     """A prompt ended with it, and no other run follows it."""
+    parent: "Run | None"
+    pins: dict[Backend, int]
+    """The backends whose working sets it is in, by how many visits and following runs."""
+    visit: "Visit | None" = None
+    """The latest that included it."""
+
+    def grow(self, tokens: int) -> None:
+        self.tokens += tokens
+        for backend in self.pins:
+            backend.cache.working_set += tokens
+
+    def pin(self, backend: Backend) -> None:
+        run: Run | None = self
+        while run and backend not in run.pins:
+            run.pins[backend] = 1
+            backend.cache.working_set += run.tokens
+            run = run.parent
+        if run:
+            run.pins[backend] += 1
+
+    def unpin(self, backend: Backend) -> None:
+        run: Run | None = self
+        while run and run.pins[backend] == 1:
+            del run.pins[backend]
+            backend.cache.working_set -= run.tokens
+            run = run.parent
+        if run:
+            run.pins[backend] -= 1
+
+
+class Visit(msgspec.Struct, eq=False, gc=False):
+    """One request's part in a backend's working set."""
+
+    backend: Backend
+    run: Run | None
+    """The last of its prompt; None once it is no longer live."""
+    tokens: int
+    session: int | None
+    began_at: float
+    ended_at: float | None = None
+    before: "Visit | None" = None
+    """While it is open, its conversation's previous turn."""
+    turns: int = 1
+    """Of its conversation, since that became live."""
+    returned: bool = False
+    leaving: int = 0
+    """The tokens that it gave up before its pause was over."""
+
+
+class Entry(msgspec.Struct, gc=False):
+    """What one placement added to the index, should it have to be taken back."""
+
+    prompt: Prompt
+    backend: Backend
+    known_blocks: int
+    new_tokens: int
+    visit: Visit | None = None
 
 
 class Match:
@@ -50,14 +108,35 @@ class Match:
 
     def cached_on(self, backend: Backend) -> int:
         """The leading tokens that the backend probably has."""
-        cached, cache_id = 0, backend.cache_id
-        oldest = backend.cache_written - CAPACITY_MARGIN * backend.cache_tokens
+        cache = backend.cache
+        if cache.overflows:  # It has no room for more than its working set.
+            return self.live_on(backend)
+        cached, cache_id, oldest = 0, cache.id, cache.written - CAPACITY_MARGIN * cache.tokens
         for run, _, tokens in self.path:
             written = run.holders.get(cache_id)
             if written is None or written < oldest:
                 break
             cached = tokens
         return cached
+
+    def sent_to(self, backend: Backend) -> int:
+        """The leading blocks that have gone to the backend, however long ago."""
+        sent = 0
+        for run, blocks, _ in self.path:
+            if backend.cache.id not in run.holders:
+                break
+            sent = blocks
+        return sent
+
+    def live_on(self, backend: Backend) -> int:
+        """The leading tokens that are in the backend's working set."""
+        for run, _, tokens in reversed(self.path):
+            if backend in run.pins:
+                return tokens
+        return 0
+
+    def live_tokens(self) -> int:
+        return max((tokens for run, _, tokens in self.path if run.pins), default=0)
 
 
 class Index:
@@ -66,22 +145,21 @@ class Index:
         self._by_age: OrderedDict[Run, None] = OrderedDict()
         self._backends: dict[int, Backend] = {}
         self._cache_ids = count(1)
-        self._requests = self._tokens = self._bytes = 0
-        self._max_tokens = 0.0
+        self._requests = self._bytes = self._max_bytes = 0
 
     def __len__(self) -> int:
         return len(self._by_age)
 
     def resize(self, backends: Collection[Backend]) -> None:
         for backend in backends:
-            backend.cache_id = backend.cache_id or next(self._cache_ids)
-        self._backends = {backend.cache_id: backend for backend in backends}
-        self._max_tokens = CAPACITY_MARGIN * sum(backend.cache_tokens for backend in backends)
+            backend.cache.id = backend.cache.id or next(self._cache_ids)
+        self._backends = {backend.cache.id: backend for backend in backends}
+        self._max_bytes = min(MAX_BYTES, BYTES_PER_BACKEND * len(backends))
 
     def forget(self, backend: Backend) -> None:
-        if self._backends.pop(backend.cache_id, None):
-            backend.cache_id = next(self._cache_ids)
-            self._backends[backend.cache_id] = backend
+        if self._backends.pop(backend.cache.id, None):
+            backend.cache.id = next(self._cache_ids)
+            self._backends[backend.cache.id] = backend
 
     def heat(self, run: Run) -> float:
         age = self._requests - run.used_at
@@ -97,7 +175,7 @@ class Index:
             backend
             for cache_id, written in islice(reversed(run.holders.items()), limit)
             if (backend := self._backends.get(cache_id))
-            and backend.cache_written - written <= CAPACITY_MARGIN * backend.cache_tokens
+            and backend.cache.written - written <= CAPACITY_MARGIN * backend.cache.tokens
         )
 
     def match(self, prompt: Prompt) -> Match:
@@ -114,15 +192,15 @@ class Index:
                 break
         return match
 
-    def record(self, prompt: Prompt, match: Match, backend: Backend, new_tokens: int) -> None:
-        """Note that the prompt went to the backend. `match` must be the index's latest word."""
+    def record(self, prompt: Prompt, match: Match, backend: Backend, new_tokens: int) -> list[Run]:
+        """Note where the prompt went, and return its runs. `match` must be the latest word."""
         self._requests += 1
-        backend.cache_written += new_tokens
+        backend.cache.written += new_tokens
         if new_tokens < prompt.tokens:
             backend.in_demand_until = self._requests + DEMAND_MEMORY * len(self._backends)
-        cache_id, written = backend.cache_id, backend.cache_written
+        cache_id, written = backend.cache.id, backend.cache.written
         # Tails first, so that they are evicted before their heads.
-        for run in reversed(self._runs_of(prompt, match, cache_id)):
+        for run in reversed(runs := self._runs_of(prompt, match, cache_id)):
             # Only forks make heat. A long chat, or many samples of one prompt, is best kept whole.
             run.heat = 1 if run.is_leaf else self.heat(run) + 1
             run.used_at = self._requests
@@ -130,12 +208,30 @@ class Index:
                 self._make_room_for_holder(run)
             run.holders[cache_id] = written
             self._by_age.move_to_end(run)
-        while self._by_age and (self._tokens > self._max_tokens or self._bytes > MAX_BYTES):
+        while self._bytes > self._max_bytes and self._by_age:
             run, _ = self._by_age.popitem(last=False)
             self._by_first_block.pop(run.blocks[0], None)
-            self._tokens -= run.tokens
             self._bytes -= _RUN_BYTES + _BLOCK_BYTES * len(run.blocks)
             self._bytes -= _HOLDER_BYTES * len(run.holders)
+        return runs
+
+    def retract(self, entry: Entry) -> None:
+        """Take back a placement whose prompt was not prefilled, once its visit has ended."""
+        prompt, backend, known = entry.prompt, entry.backend, entry.known_blocks
+        backend.cache.written -= entry.new_tokens
+        for run, end, _ in reversed(self.match(prompt).path):
+            if end <= known or run.blocks[-1] != prompt.blocks[end - 1]:
+                return
+            if end - known < len(run.blocks):  # It had lengthened this run.
+                del run.blocks[known - end :]
+                self._bytes -= _BLOCK_BYTES * (end - known)
+                run.grow(prompt.block_ends[known - 1] - prompt.block_ends[end - 1])
+            elif backend not in run.pins and run.holders.pop(backend.cache.id, None) is not None:
+                self._bytes -= _HOLDER_BYTES
+
+    def last_holder(self, run: Run) -> Backend | None:
+        """Where the run went last, however long ago."""
+        return self._backends.get(next(reversed(run.holders), 0))
 
     def _make_room_for_holder(self, run: Run) -> None:
         self._bytes += _HOLDER_BYTES
@@ -155,20 +251,22 @@ class Index:
             return runs
         blocks = array("Q", prompt.blocks[match.blocks :])
         tokens = prompt.block_ends[-1] - match.tokens
-        self._tokens += tokens
         self._bytes += _BLOCK_BYTES * len(blocks)
         if match.continues and runs[-1].holders.keys() == {cache_id}:
             runs[-1].blocks += blocks
-            runs[-1].tokens += tokens
+            runs[-1].grow(tokens)
             return runs
         if runs:
             runs[-1].is_leaf = False
-        return [*runs, self._insert(Run(blocks, tokens, 0, 0, {}, is_leaf=True))]
+        leaf = Run(blocks, tokens, 0, 0, {}, True, runs[-1] if runs else None, {})
+        return [*runs, self._insert(leaf)]
 
     def _split(self, run: Run, blocks: int, tokens: int) -> Run:
         """Return the run's head as a new run; the tail keeps the old one's age."""
-        head = Run(run.blocks[:blocks], tokens, run.heat, run.used_at, dict(run.holders), False)
-        run.blocks, run.tokens = run.blocks[blocks:], run.tokens - tokens
+        head = copy(run)
+        head.blocks, head.tokens, head.is_leaf = run.blocks[:blocks], tokens, False
+        head.holders, head.pins = dict(run.holders), dict.fromkeys(run.pins, 1)
+        run.blocks, run.tokens, run.parent = run.blocks[blocks:], run.tokens - tokens, head
         self._by_first_block[run.blocks[0]] = run
         return self._insert(head)
 

@@ -4,14 +4,16 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from lbproxy.routing.backend import Backend, Group, Standing
+from lbproxy.routing.booking import Booking
 from lbproxy.routing.candidates import Candidates, Choice, Strategy
 from lbproxy.routing.clock import Clock
-from lbproxy.routing.index import Index, Match
-from lbproxy.routing.lease import Lease
+from lbproxy.routing.index import Entry, Index, Match
+from lbproxy.routing.journal import Journal
 from lbproxy.routing.pace import Pace
 from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.roster import Roster
+from lbproxy.routing.working_set import NEGLIGIBLE, WorkingSet
 
 _NEGLIGIBLE_SECONDS = 0.004  # A prefill shorter than any engine step is not worth a timer.
 
@@ -23,7 +25,8 @@ class Placer:
         self, policy: Policy, strategy: Strategy, clock: Clock, on_room: Callable[[], None]
     ) -> None:
         self.roster, self.index, self.pace = Roster(policy.replication), Index(), Pace()
-        self.strategy = strategy
+        self.strategy, self.working_set = strategy, WorkingSet(clock)
+        self.journal: Journal | None = None
         self.batch: set[Backend] = set()  # Backends whose next batch of prompts is being filled.
         self._policy, self._clock, self._on_room = policy, clock, on_room
         self._holds = policy.holds
@@ -66,24 +69,45 @@ class Placer:
             return backend.pending + uncached <= policy.prefill_budget
         return True
 
-    def grant(self, prompt: Prompt, candidates: Candidates, choice: Choice) -> Lease:
+    def grant(self, prompt: Prompt, candidates: Candidates, choice: Choice) -> Booking:
         backend = choice.backend
-        lease = Lease(backend, choice.reason, self._end_prefill, self._release)
-        lease.first_choice, lease.ring_steps = candidates.first, candidates.steps
-        lease.tokens, lease.cached_tokens = prompt.tokens, candidates.match.cached_on(backend)
-        uncached = prompt.tokens - lease.cached_tokens or 1
-        lease.granted_at = self._clock.time()
+        booking = Booking(backend, choice.reason, self._end_prefill, self._release)
+        booking.first_choice, booking.ring_steps = candidates.first, candidates.steps
+        booking.tokens, booking.cached_tokens = prompt.tokens, candidates.match.cached_on(backend)
+        uncached = prompt.tokens - booking.cached_tokens or 1
+        booking.granted_at = self._clock.time()
         self._grants += 1
         backend.last_chosen = self._grants
         backend.inflight += 1
-        backend.context += lease.tokens
-        self.index.record(prompt, candidates.match, backend, uncached)
-        self._begin_prefill(lease, uncached, prompt.stream)
-        self.shift_load(backend, 1, lease.charge)
+        backend.context += booking.tokens
+        booking.entry = self.record(prompt, candidates.match, backend, uncached)
+        if self.journal:
+            self.journal.began(booking, prompt, backend)
+        self._begin_prefill(booking, uncached, prompt.stream)
+        self.shift_load(backend, 1, booking.charge)
         if backend.standing is Standing.TRIAL:
             backend.standing = Standing.RESERVE
             self.roster.invalidate()
-        return lease
+        return booking
+
+    def record(self, prompt: Prompt, match: Match, backend: Backend, uncached: int) -> Entry:
+        """Count a placement, of this replica or another, in the index and the working set."""
+        entry, cache = Entry(prompt, backend, match.sent_to(backend), uncached), backend.cache
+        cache.sent += prompt.tokens
+        if prompt.tokens * NEGLIGIBLE < cache.tokens or not prompt.blocks:
+            self.index.record(prompt, match, backend, uncached)
+            return entry
+        cache.expected += match.live_on(backend) if entry.known_blocks else 0
+        before = self.working_set.previous(match)
+        runs = self.index.record(prompt, match, backend, uncached)
+        entry.visit = self.working_set.begin(prompt, before, backend, runs)
+        return entry
+
+    def close(self, entry: Entry, *, prefilled: bool) -> None:
+        if entry.visit:
+            self.working_set.end(entry.visit, refused=not prefilled)
+        if not prefilled:
+            self.index.retract(entry)
 
     def shift_load(self, backend: Backend, requests: int, tokens: int) -> None:
         backend.load += requests
@@ -91,48 +115,54 @@ class Placer:
         for group in backend.groups:
             group.load += requests
 
-    def _begin_prefill(self, lease: Lease, tokens: int, streamed: bool) -> None:
-        backend, prefill = lease.backend, lease.backend.prefill
+    def _begin_prefill(self, booking: Booking, tokens: int, streamed: bool) -> None:
+        backend, prefill = booking.backend, booking.backend.prefill
         if not streamed:  # It shows no first token.
             seconds = prefill.seconds_for(backend.pending + tokens)
             if seconds < _NEGLIGIBLE_SECONDS and not self._holds:
                 prefill.decoding += 1
                 return
-            lease.estimate = self._clock.call_later(seconds, lease.first_token)
+            booking.estimate = self._clock.call_later(seconds, booking.first_token)
         if not backend.pending:
-            prefill.batch_started = lease.granted_at
+            prefill.batch_started = booking.granted_at
         backend.pending += tokens
-        lease.charge, lease.ahead = tokens, backend.pending
+        booking.charge, booking.ahead = tokens, backend.pending
 
-    def _end_prefill(self, lease: Lease) -> None:
-        prefill = lease.backend.prefill
-        if lease.estimate is None:
-            seconds = self._clock.time() - lease.granted_at
-            prefill.learn(lease.ahead, seconds)
-            self.pace.observe(lease.backend, lease.charge, lease.ahead, seconds)
+    def _end_prefill(self, booking: Booking) -> None:
+        prefill = booking.backend.prefill
+        if booking.estimate is None:
+            seconds = self._clock.time() - booking.granted_at
+            prefill.learn(booking.ahead, seconds)
+            self.pace.observe(booking.backend, booking.charge, booking.ahead, seconds)
         prefill.decoding += 1
-        self._discharge(lease)
+        self._discharge(booking)
         self._on_room()
 
-    def _release(self, lease: Lease) -> None:
-        backend = lease.backend
-        if lease.charge:
-            self._discharge(lease)
+    def _release(self, booking: Booking) -> None:
+        backend = booking.backend
+        assert booking.entry is not None
+        self.close(booking.entry, prefilled=booking.prefilled)
+        if self.journal:
+            self.journal.ended(booking, served=booking.prefilled)
+        if booking.charge:
+            if booking.estimate and booking.prefilled:  # The whole answer has beaten the estimate.
+                backend.prefill.learn(booking.ahead, self._clock.time() - booking.granted_at)
+            self._discharge(booking)
         else:
             backend.prefill.decoding -= 1
         backend.inflight -= 1
-        backend.context -= lease.tokens
+        backend.context -= booking.tokens
         self.shift_load(backend, -1, 0)
         self._on_room()
 
-    def _discharge(self, lease: Lease) -> None:
-        backend, prefill = lease.backend, lease.backend.prefill
-        backend.pending -= lease.charge
-        backend.backlog -= lease.charge
-        lease.charge = 0
-        if lease.estimate:
-            lease.estimate.cancel()
-            lease.estimate = None
+    def _discharge(self, booking: Booking) -> None:
+        backend, prefill = booking.backend, booking.backend.prefill
+        backend.pending -= booking.charge
+        backend.backlog -= booking.charge
+        booking.charge = 0
+        if booking.estimate:
+            booking.estimate.cancel()
+            booking.estimate = None
         if self._policy.prefill_delay_factor > 0 and not backend.pending:
             if prefill.rest:
                 prefill.rest.cancel()

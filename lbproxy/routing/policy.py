@@ -18,6 +18,8 @@ class Policy:
     max_queue_bytes: int = 512 << 20
     queue_timeout: float = 60
     no_backend_wait: float = 0
+    max_cache_wait: float = 0
+    """0 turns admission by working set off."""
     waits_for_cache: bool = True
     """Whether a waiting request may pass up a free backend for the one that has its prefix."""
 

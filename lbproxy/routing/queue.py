@@ -14,8 +14,8 @@ from typing import NamedTuple, Self
 from sortedcontainers import SortedList
 
 from lbproxy.routing.backend import Backend
+from lbproxy.routing.booking import Booking
 from lbproxy.routing.clock import Timer
-from lbproxy.routing.lease import Lease
 from lbproxy.routing.order import Place
 from lbproxy.routing.prompt import DEFAULT_TENANT, Prompt
 from lbproxy.routing.refusal import Refusal
@@ -40,15 +40,20 @@ class Reach(NamedTuple):
 
 
 class Waiter:
-    __slots__ = ("deadline", "deliver", "entry", "lane", "patience", "patient", "prompt", "since")
+    __slots__ = (
+        "asked_at", "deadline", "deliver", "entry", "is_remote", "lane", "patience", "patient",
+        "prompt", "since",
+    )  # fmt: skip
 
     def __init__(
         self,
         prompt: Prompt,
-        deliver: Callable[[Lease | Refusal], None],
+        deliver: Callable[[Booking | Refusal], None],
         since: float,
     ) -> None:
         self.prompt, self.deliver, self.since = prompt, deliver, since
+        self.asked_at = since  # Earlier, if the client has sent the same request before.
+        self.is_remote = False  # Another replica has it, and will send it.
         self.patient = True  # Still willing to pass up a backend that lacks its prefix.
         self.deadline: Timer | None = None
         self.patience: Timer | None = None
@@ -103,8 +108,10 @@ class Queue:
             (lane.line.reach.model, lane.name, len(lane.waiters)) for *_, lane in self._evictions
         ]
 
-    def has_room(self, prompt: Prompt) -> bool:
-        return self.count < self._max_count and self.bytes + prompt.body_bytes <= self._max_bytes
+    def has_room(self, prompt: Prompt, beside: "Queue | None" = None) -> bool:
+        waiters, size = (beside.count, beside.bytes) if beside else (0, 0)
+        size += self.bytes + prompt.body_bytes
+        return self.count + waiters < self._max_count and size <= self._max_bytes
 
     def victim(self, prompt: Prompt, reach: Reach, place: Place) -> Waiter | None:
         """Who gives way to this newcomer: the last of the worst priority's largest lane."""

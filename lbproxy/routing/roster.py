@@ -49,7 +49,7 @@ class Roster:
         if model and not self.is_listed(model):
             return self.group(_UNLISTED)
         members = self.serving(model, (Standing.FIT, Standing.TRIAL))
-        # Adapters that are loaded everywhere share one group, so a lease has few sums to update.
+        # Adapters that are loaded everywhere share one group, so a booking has few sums to update.
         if (group := self._by_members.get(members)) is None:
             group = self._by_members[members] = Group(members)
             for backend in members:

@@ -1,4 +1,4 @@
-"""The one entrance to routing: grants a lease now, or has the request wait for one."""
+"""The one entrance to routing: grants a booking now, or has the request wait for one."""
 
 import contextlib
 import copy
@@ -7,10 +7,12 @@ from functools import partial
 from itertools import islice
 
 from lbproxy.routing import refusal
-from lbproxy.routing.backend import Backend
+from lbproxy.routing.admission import Admission
+from lbproxy.routing.backend import Backend, Group
+from lbproxy.routing.booking import Booking
+from lbproxy.routing.cache import Reading
 from lbproxy.routing.candidates import Candidates, Choice, Strategy
 from lbproxy.routing.clock import Clock
-from lbproxy.routing.lease import Lease
 from lbproxy.routing.order import FirstCome, QueueOrder
 from lbproxy.routing.placer import Placer
 from lbproxy.routing.policy import Policy
@@ -36,9 +38,12 @@ class Scheduler:
     ) -> None:
         self.policy = policy
         self.queue = Queue(policy.max_queue, policy.max_queue_bytes, tenant_weights or {})
-        self._placer = Placer(policy, strategy, clock, self._serve_queue)
-        self.roster, self.index = self._placer.roster, self._placer.index
+        self.placer = Placer(policy, strategy, clock, self._serve_queue)
+        self.roster, self.index = self.placer.roster, self.placer.index
         self._clock, self._order = clock, order or FirstCome()
+        self.admission = Admission(
+            policy, self.placer, clock, self._order, tenant_weights or {}, self._send_admitted
+        )
         self._rota, self._rota_version = Rota(), 0
         self._serving = False
         self.peers: int | None = None  # The replicas that report their load, if any could.
@@ -49,8 +54,9 @@ class Scheduler:
         self.refresh()
 
     def remove(self, backends: Collection[Backend]) -> None:
-        """Their open leases stay valid."""
+        """Their open bookings stay valid."""
         self.roster.remove(backends)
+        self.admission.overflowing.difference_update(backends)
         self.refresh()
 
     def refresh(self) -> None:
@@ -58,37 +64,47 @@ class Scheduler:
         self.roster.invalidate()
         backends = list(self.roster)
         self.index.resize(backends)
-        self._placer.pace.fleet_size = len(backends) or 1
+        self.placer.pace.fleet_size = len(backends) or 1
         self._serve_queue()
 
     def set_peer_load(self, backend: Backend, requests: int, tokens: int) -> None:
         """Set what other replicas have open on the backend."""
-        self._placer.shift_load(
+        self.placer.shift_load(
             backend,
             backend.inflight + requests - backend.load,
             backend.pending + tokens - backend.backlog,
         )
 
-    def note_peer_placement(self, prompt: Prompt, backend: Backend) -> None:
-        match = self.index.match(prompt)
-        self.index.record(prompt, match, backend, prompt.tokens - match.cached_on(backend))
+    def read_cache(self, backend: Backend, reading: Reading) -> None:
+        """Learn from what a backend has counted since the last reading."""
+        self.placer.working_set.expire()
+        cache, overflowing = backend.cache, self.admission.overflowing
+        cache.read(reading, backend.load, backend.prefill.seconds_for(1), self._clock.time())
+        cache.overflows = cache.overflows and self.policy.max_cache_wait > 0
+        (overflowing.add if cache.overflows else overflowing.discard)(backend)
 
     def place(
         self,
         prompt: Prompt,
         tried: Collection[Backend] = (),
         only: Collection[Backend] | None = None,
-    ) -> Lease | None:
-        """Return a lease, or None if the caller must `hold` the request. May raise `Refusal`.
+        *,
+        admitted: bool = False,
+    ) -> Booking | None:
+        """Return a booking, or None if the caller must `hold` the request. May raise `Refusal`.
 
-        `only` ties the request to certain backends, past the bound but not past a cap.
+        `only` ties the request to certain backends, past the bound but not past a cap. One that
+        is tied, retried or already `admitted` does not wait for a cache.
         """
-        placer = self._placer
+        placer = self.placer
         group = placer.eligible(prompt.model, tried, only)
         if not group.members:
             if self._may_wait_for_backend(prompt.model, only):
                 return None
             raise refusal.no_backend()
+        is_new = not (admitted or tried) and only is None
+        if self.admission.overflowing and is_new and self._waits_for_cache(prompt, group):
+            return None
         can_wait = self.queue.has_room(prompt)
         # Others were first, if only for another model of the same backends. But a queue that
         # other models have filled must not keep this request from a free backend.
@@ -103,9 +119,9 @@ class Scheduler:
 
     def place_at_once(
         self, prompt: Prompt, tried: Collection[Backend], only: Collection[Backend] | None
-    ) -> Lease | None:
+    ) -> Booking | None:
         """For a request that gives the engine no work: it passes every cap and every queue."""
-        placer = self._placer
+        placer = self.placer
         group = placer.eligible(prompt.model, tried, only)
         if (candidates := placer.candidates(prompt, group, with_room=False)) is None:
             return None
@@ -114,57 +130,103 @@ class Scheduler:
     def hold(
         self,
         prompt: Prompt,
-        deliver: Callable[[Lease | Refusal], None],
+        deliver: Callable[[Booking | Refusal], None],
         tried: Collection[Backend] = (),
         only: Collection[Backend] | None = None,
+        *,
+        admitted: bool = False,
     ) -> Waiter:
         """Queue a request. `deliver` is called once, perhaps at once, unless it is cancelled."""
-        now, match = self._clock.time(), self.index.match(prompt)
-        has_backend = bool(self._placer.eligible(prompt.model, tried, only).members)
+        waiter, admission = Waiter(prompt, deliver, self._clock.time()), self.admission
+        group = self.placer.eligible(prompt.model, tried, only)
+        if not (admitted or tried) and only is None and self._waits_for_cache(prompt, group):
+            admission.hold(waiter, group)
+            return waiter
+        while not self._has_room_for_both(prompt) and admission.admit_first():
+            pass
+        self._enqueue(waiter, tried, only)
+        return waiter
+
+    def _enqueue(
+        self, waiter: Waiter, tried: Collection[Backend], only: Collection[Backend] | None
+    ) -> None:
+        prompt, match = waiter.prompt, self.index.match(waiter.prompt)
+        has_backend = bool(self.placer.eligible(prompt.model, tried, only).members)
+        if not has_backend and not self._may_wait_for_backend(prompt.model, only):
+            return waiter.deliver(refusal.no_backend())
         # Whatever comes up after an outage is worth another try.
         reach = Reach.of(prompt, tried if has_backend else (), only)
-        waiter = Waiter(prompt, deliver, now)
-        place = self._order.place(prompt, max(1, prompt.tokens - match.tokens), now)
+        place = self._order.place(prompt, max(1, prompt.tokens - match.tokens), waiter.since)
         while not self.queue.has_room(prompt):
             if (victim := self.queue.victim(prompt, reach, place)) is None:
-                deliver(refusal.queue_full())
-                return waiter
+                return waiter.deliver(refusal.queue_full())
             self._refuse(victim, refusal.queue_full())
         line = self.queue.add(waiter, reach, place)
         limit = self.policy.queue_timeout if has_backend else self.policy.no_backend_wait
         waiter.deadline = self._clock.call_later(limit, partial(self._expire, waiter, limit))
         if has_backend:
             self._enlist(line)
-        self._serve_queue()
-        return waiter
+        return self._serve_queue()
 
     def cancel(self, waiter: Waiter) -> None:
-        if waiter.lane is not None:
+        if waiter in self.admission.waiters:
+            self.admission.remove(waiter, served=False)
+        elif waiter.lane is not None:
             self._dequeue(waiter, served=False)
             self._serve_queue()
 
     def preview(self, prompt: Prompt) -> tuple[Candidates, Choice] | None:
         """The choice that `place` would make, with its scores. Changes nothing."""
-        group = self._placer.eligible(prompt.model, (), None)
-        if (candidates := self._placer.candidates(prompt, group)) is None:
+        group = self.placer.eligible(prompt.model, (), None)
+        if (candidates := self.placer.candidates(prompt, group)) is None:
             return None
-        candidates.scores, strategy = {}, self._placer.strategy
+        candidates.scores, strategy = {}, self.placer.strategy
         with contextlib.suppress(TypeError, copy.Error):  # A user's class may hold a lock.
             strategy = copy.deepcopy(strategy)
-        return candidates, strategy.choose(prompt, candidates)
+        return candidates, self.admission.choose(prompt, candidates) or strategy.choose(
+            prompt, candidates
+        )
 
     def _choose(
         self, prompt: Prompt, candidates: Candidates, only: Collection[Backend] | None
     ) -> Choice:
         if only is not None:
             return Choice(candidates.least_loaded(), "stored")
-        return self._placer.strategy.choose(prompt, candidates)
+        if self.admission.overflowing and (choice := self.admission.choose(prompt, candidates)):
+            return choice
+        return self.placer.strategy.choose(prompt, candidates)
+
+    def _waits_for_cache(self, prompt: Prompt, group: Group) -> bool:
+        """With no room to wait, a request is sent rather than refused."""
+        return bool(self.admission.obstacle(prompt, group)) and self._has_room_for_both(prompt)
+
+    def _has_room_for_both(self, prompt: Prompt) -> bool:
+        """Those that wait for a cache and those that wait for a backend share the limits."""
+        return self.queue.has_room(prompt, beside=self.admission.queue)
+
+    def _send_admitted(self, waiter: Waiter, backend: Backend | None) -> None:
+        prompt = waiter.prompt
+        group = self.placer.eligible(prompt.model, (), None)
+        candidates = None if self._rota.lines else self.placer.candidates(prompt, group)
+        if candidates is None:
+            self._enqueue(waiter, (), None)
+        elif backend is not None and backend in candidates.backends:
+            self._grant(waiter, candidates, Choice(backend, "room"))
+        else:
+            self._grant(waiter, candidates, self._choose(prompt, candidates, None))
+
+    def _grant(self, waiter: Waiter, candidates: Candidates, choice: Choice) -> None:
+        booking = self.placer.grant(waiter.prompt, candidates, choice)
+        booking.waited = booking.granted_at - waiter.since
+        if self._serving:
+            self.placer.batch.add(booking.backend)
+        waiter.deliver(booking)
 
     def _may_wait_for_backend(self, model: str | None, only: Collection[Backend] | None) -> bool:
         """True in an outage that the operator has asked us to sit out."""
         if only is not None or self.policy.no_backend_wait <= 0:
             return False
-        return not self._placer.eligible(model, (), None).members
+        return not self.placer.eligible(model, (), None).members
 
     def _serve_queue(self) -> None:
         if not self.queue.count or self._serving:  # `deliver` may call back into the scheduler.
@@ -175,7 +237,7 @@ class Scheduler:
                 pass
         finally:
             self._serving = False
-            self._placer.batch.clear()
+            self.placer.batch.clear()
 
     def _serve_one(self) -> bool:
         """Answer one waiting request, if any can be. Lines take turns by their first requests."""
@@ -199,7 +261,7 @@ class Scheduler:
         """Put a line on the rota. Without backends, it waits for a change or is refused."""
         if line in self._rota.lines:
             self._rota.update(line)
-        elif backends := self._placer.eligible(*line.reach).members:
+        elif backends := self.placer.eligible(*line.reach).members:
             self._rota.add(line, frozenset(backends))
         elif not self._may_wait_for_backend(line.reach.model, line.reach.only):
             while line.lanes:
@@ -208,7 +270,7 @@ class Scheduler:
     def _serve(self, waiter: Waiter, closed: set[Backend]) -> bool | None:
         """Return whether it went, or None if it fits nowhere."""
         assert waiter.lane is not None
-        placer, prompt, reach = self._placer, waiter.prompt, waiter.lane.line.reach
+        placer, prompt, reach = self.placer, waiter.prompt, waiter.lane.line.reach
         group = placer.eligible(*reach)
         candidates = placer.candidates(prompt, group)
         if candidates and closed:
@@ -221,10 +283,7 @@ class Scheduler:
                 waiter.patience = self._clock.call_later(patience, partial(self._hurry, waiter))
             return False
         self._dequeue(waiter, served=True)
-        lease = placer.grant(prompt, candidates, self._choose(prompt, candidates, reach.only))
-        lease.waited = lease.granted_at - waiter.since
-        placer.batch.add(lease.backend)
-        waiter.deliver(lease)
+        self._grant(waiter, candidates, self._choose(prompt, candidates, reach.only))
         return True
 
     def _cache_gain(self, candidates: Candidates, eligible: Collection[Backend]) -> float:

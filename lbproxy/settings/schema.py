@@ -75,6 +75,11 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     prefill_delay_factor: Annotated[float, BeforeValidator(values.zero_if_off)] = _setting(
         0, "The pause between a decoding backend's prompt batches, as a share of its last prefill."
     )
+    max_cache_wait: Seconds = _setting(
+        480,
+        "The longest that a conversation waits for room in a cache; it is then sent. Or `off`.",
+        "`8m` under `adaptive`",
+    )
     max_queue: Count = _setting(10_000, "Requests that may wait; more get 429.", ge=0)
     queue_timeout: Seconds = _setting(60, "How long a request may wait before it gets 503.", gt=0)
     queue_order: Annotated[str, PlainValidator(values.choice(ORDERS, "place"))] = _setting(
@@ -205,6 +210,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             max_queue_bytes=max(self.max_body_size, self.max_buffer_size // 2),
             queue_timeout=self.queue_timeout,
             no_backend_wait=self.no_backend_wait,
+            max_cache_wait=self.max_cache_wait if self.strategy == "adaptive" else 0,
             waits_for_cache=self.strategy not in CACHE_BLIND,
         )
 

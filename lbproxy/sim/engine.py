@@ -2,7 +2,8 @@
 
 Every step gives each decoding sequence one token, and spends the rest of its token budget on
 prompts, first come first served. Without chunked prefill, a step takes whole prompts instead and
-decoding waits. The costs are estimates for an 8B model on one H100, not measurements.
+decoding waits. Answers grow in the cache; when it is full, the newest request is preempted and
+later computed again. The costs are estimates for an 8B model on one H100, not measurements.
 """
 
 import heapq
@@ -18,7 +19,7 @@ from lbproxy.sim.cache import PrefixCache
 
 STEP_SECONDS = 0.006  # Reading the weights.
 TOKEN_SECONDS = 32e-6  # Computing one token, of a prompt or of an answer.
-CONTEXT_TOKEN_SECONDS = 50e-9  # Reading one token of a decoding sequence from the cache.
+OFFLOAD_TOKEN_SECONDS = 2e-6  # Loading one token from host memory.
 STEP_TOKENS = 8192
 MAX_SEQUENCES = 256
 GAP_TICKS_PER_SECOND = 10_000
@@ -29,6 +30,9 @@ class EngineSpec:
     cache_tokens: int = 430_000
     chunked_prefill: bool = True
     slowdown: float = 1.0
+    offload_tokens: int = 0
+    context_token_seconds: float = 50e-9
+    """Reading one token of a decoding sequence from the cache."""
 
 
 class Sequence:
@@ -37,8 +41,10 @@ class Sequence:
     def __init__(self, prompt: Prompt, output_tokens: int) -> None:
         self.prompt, self.output_tokens = prompt, max(1, output_tokens)
         self.cached_tokens = 0
-        self.to_prefill: int | None = None  # None until it is admitted.
-        self.first_step: int | None = None  # The step that gave its first token.
+        self.to_prefill: int | None = None  # None while it waits.
+        self.first_step: int | None = None  # While it decodes: when its first token was due.
+        self.resumes_at = 0  # The tokens that it had generated when it was preempted.
+        self.preempted = False
         self.over = False
 
     def on_first_token(self) -> None:
@@ -54,11 +60,14 @@ class Engine:
     def __init__(
         self, clock: Clock, spec: EngineSpec, on_step: Callable[[], object] | None = None
     ) -> None:
-        self.cache = PrefixCache(spec.cache_tokens)
+        self.cache = PrefixCache(spec.cache_tokens, spec.offload_tokens)
         self.waiting: deque[Sequence] = deque()
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
+        self.prefill_seconds = self.prefill_tokens = 0.0
         self.token_gaps: Counter[int] = Counter()  # Times between tokens, in ticks.
         self._clock, self._spec, self._on_step = clock, spec, on_step
+        self._running: dict[Sequence, None] = {}  # In the order of their admission.
+        self._loading = 0  # Tokens that the next step takes from the offload tier.
         self._prefilling: deque[Sequence] = deque()
         self._finishes: list[tuple[int, int, Sequence]] = []  # A heap, by last step.
         self._decoding = self._context = 0  # Decoding sequences, and the sum of their lengths.
@@ -72,11 +81,11 @@ class Engine:
 
     @property
     def running(self) -> int:
-        return self._decoding + len(self._prefilling)
+        return len(self._running)
 
     def generated(self, sequence: Sequence) -> int:
         if sequence.first_step is None:
-            return 0
+            return sequence.resumes_at
         return min(sequence.output_tokens, self._steps - sequence.first_step + 1)
 
     def submit(self, sequence: Sequence) -> None:
@@ -93,22 +102,29 @@ class Engine:
             self._interrupt()
 
     def _plan(self) -> None:
-        prompt_tokens = self._take_prompts()
+        prompt_tokens = self._take_prompts(may_admit=not self._preempt())
         if not prompt_tokens and not self._decoding:
             self._timer = None
             return
         if prompt_tokens:
             self._planned = int(self._spec.chunked_prefill)
         else:
-            self._planned = 1 if self._on_step else self._finishes[0][0] - self._steps
+            room = (self.cache.capacity - self.cache.pinned_tokens) // self._decoding
+            steps = min(self._finishes[0][0] - self._steps, max(1, room))
+            self._planned = 1 if self._on_step else steps
         seconds = self._decode_seconds(self._planned) or STEP_SECONDS * self._spec.slowdown
-        seconds += prompt_tokens * TOKEN_SECONDS * self._spec.slowdown
+        prefill = prompt_tokens * TOKEN_SECONDS + self._loading * OFFLOAD_TOKEN_SECONDS
+        seconds, self._loading = seconds + prefill * self._spec.slowdown, 0
+        if prompt_tokens:
+            self.prefill_seconds += seconds
+            self.prefill_tokens += prompt_tokens
         self._began = self._clock.time()
         self._timer = self._clock.call_later(seconds, self._complete)
 
     def _decode_seconds(self, steps: int) -> float:
         context = self._context + self._decoding * (steps - 1) / 2
-        step = STEP_SECONDS + TOKEN_SECONDS * self._decoding + CONTEXT_TOKEN_SECONDS * context
+        step = STEP_SECONDS + TOKEN_SECONDS * self._decoding
+        step += self._spec.context_token_seconds * context
         return steps * step * self._spec.slowdown
 
     def _interrupt(self) -> None:
@@ -120,10 +136,22 @@ class Engine:
             remaining = max(0.0, self._decode_seconds(self._planned) - elapsed)
             self._timer = self._clock.call_later(remaining, self._complete)
 
-    def _take_prompts(self) -> int:
+    def _preempt(self) -> bool:
+        """Make room for every answer's next token. Return whether that took a preemption."""
+        before, cache = self.preemptions, self.cache
+        while cache.pinned_tokens + self._decoding > cache.capacity and self.running > 1:
+            self._stop(victim := next(reversed(self._running)))
+            victim.resumes_at, victim.preempted = self.generated(victim), True
+            victim.first_step = victim.to_prefill = None
+            self._finishes = sorted(entry for entry in self._finishes if entry[2] is not victim)
+            self.waiting.appendleft(victim)
+            self.preemptions += 1
+        return self.preemptions > before
+
+    def _take_prompts(self, *, may_admit: bool) -> int:
         """Choose the prompt tokens of the next step, and return their number."""
         budget, taken = STEP_TOKENS - self._decoding, 0
-        sequence = self._prefilling[0] if self._prefilling else self._admit()
+        sequence = self._prefilling[0] if self._prefilling else may_admit and self._admit()
         while sequence:
             assert sequence.to_prefill is not None
             if self._spec.chunked_prefill:
@@ -134,7 +162,7 @@ class Engine:
                 chunk = sequence.to_prefill
             sequence.to_prefill -= chunk
             taken += chunk
-            sequence = self._admit() if taken < budget else None
+            sequence = may_admit and taken < budget and self._admit()
         return taken
 
     def _admit(self) -> Sequence | None:
@@ -142,13 +170,19 @@ class Engine:
             return None
         sequence = self.waiting[0]
         prompt = sequence.prompt
-        if self.running and not self.cache.has_room(prompt, sequence.output_tokens):
+        # Room for the other answers' next tokens too, or it would be preempted at once.
+        if self.running and not self.cache.has_room(prompt, sequence.resumes_at + self.running + 1):
             return None
-        hits = self.cache.pin(prompt, sequence.output_tokens)
-        sequence.cached_tokens = min(hits, prompt.tokens - 1)  # The last one is always computed.
-        sequence.to_prefill = prompt.tokens - sequence.cached_tokens
-        self.prompt_tokens += prompt.tokens
-        self.cached_tokens += sequence.cached_tokens
+        hits = self.cache.pin(prompt, sequence.resumes_at + 1)
+        found = max(hits, self.cache.offload(prompt))
+        self._loading += found - hits
+        cached = min(found, prompt.tokens - 1)  # The last one is always computed.
+        sequence.to_prefill = prompt.tokens + sequence.resumes_at - cached
+        if not sequence.preempted:  # As in vLLM's counters.
+            sequence.cached_tokens = cached
+            self.prompt_tokens += prompt.tokens
+            self.cached_tokens += cached
+        self._running[sequence] = None
         self._prefilling.append(self.waiting.popleft())
         return sequence
 
@@ -158,6 +192,7 @@ class Engine:
             self._count_gaps(steps)
         self._steps += steps
         self._context += steps * self._decoding
+        self.cache.grow(steps * self._decoding)
         self.generated_tokens += steps * self._decoding
         while self._aborted:
             self._drop(self._aborted.pop())
@@ -183,24 +218,31 @@ class Engine:
         self._last_tokens.clear()
 
     def _start_decoding(self, sequence: Sequence) -> None:
-        sequence.first_step = self._steps
+        sequence.first_step = self._steps - sequence.resumes_at
         self._decoding += 1
-        self._context += sequence.prompt.tokens + 1
+        self._context += sequence.prompt.tokens + sequence.resumes_at + 1
         self.generated_tokens += 1
-        last_step = self._steps + sequence.output_tokens - 1
+        last_step = sequence.first_step + sequence.output_tokens - 1
         heapq.heappush(self._finishes, (last_step, next(self._order), sequence))
-        sequence.on_first_token()
+        if not sequence.resumes_at:
+            sequence.on_first_token()
 
     def _drop(self, sequence: Sequence) -> None:
         if sequence.over:
             return
         sequence.over = True
-        if sequence.to_prefill is None:
+        if sequence in self._running:
+            self._stop(sequence)
+        else:
             self.waiting.remove(sequence)
-            return
-        self.cache.unpin(sequence.prompt, sequence.output_tokens)
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        generated = self.generated(sequence)
         if sequence.first_step is None:
             self._prefilling.remove(sequence)
+            self.cache.unpin(sequence.prompt, generated + 1)
         else:
             self._decoding -= 1
-            self._context -= sequence.prompt.tokens + self.generated(sequence)
+            self._context -= sequence.prompt.tokens + generated
+            self.cache.unpin(sequence.prompt, generated)

@@ -5,6 +5,8 @@ from itertools import accumulate, count
 from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from lbproxy.routing.prompt import Prompt
 from lbproxy.sim.workload import Conversation, Turn, Workload, extend
 
@@ -24,6 +26,8 @@ class Scenario(NamedTuple):
     backends: int = 8
     requests: int = 4000
     peak_open: int | None = None
+    slowdown: float = 1
+    """Of every eighth backend."""
 
     def build(self, seed: int, backends: int, requests: int) -> Workload:
         random, now = Random(seed), 0.0
@@ -34,8 +38,8 @@ class Scenario(NamedTuple):
                 now += random.expovariate(self.rate * backends)
             elif len(conversations) % wave == 0:
                 now += wave / (self.rate * backends)
-            conversations.append(Conversation(now, next(source)[:requests]))
-            requests -= len(conversations[-1].turns)
+            conversations.append(Conversation(now, turns := next(source)[:requests]))
+            requests -= len(turns)
         return Workload(conversations, peak_open=self.peak_open)
 
 
@@ -64,6 +68,12 @@ def _chat(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number in count():
         opening = extend(system, number, _about(random, 1200))
         yield _turns(random, opening, random.randint(2, 12), ask=600, answer=200)
+
+
+def _sessions(random: Random, backends: int) -> Iterator[list[Turn]]:
+    for turns in _chat(random, backends):
+        session = random.getrandbits(64)
+        yield [turn._replace(prompt=replace(turn.prompt, affinity=session)) for turn in turns]
 
 
 def _agents(random: Random, backends: int) -> Iterator[list[Turn]]:
@@ -120,6 +130,8 @@ def _ramp(random: Random, backends: int) -> Iterator[list[Turn]]:
 
 SCENARIOS = {
     "chat": Scenario("conversations under one system prompt", _chat, 1.2),
+    "sessions": Scenario("the same, from clients that send session ids", _sessions, 1.2),
+    "straggler": Scenario("chats, with every eighth backend half as fast", _chat, 1.2, slowdown=2),
     "agents": Scenario("long tool loops with a shared preamble", _agents, 0.4),
     "tenants": Scenario("more system prompts than one cache holds", _tenants, 4),
     "documents": Scenario("short questions about long documents", _documents, 2),

@@ -1,33 +1,23 @@
 """Plays a workload through the real scheduler onto simulated engines."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 
-from lbproxy.routing.backend import Backend
+from lbproxy.routing.booking import Booking
 from lbproxy.routing.clock import Clock
-from lbproxy.routing.lease import Lease
 from lbproxy.routing.refusal import Refusal
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.sim.clock import VirtualClock
-from lbproxy.sim.engine import Engine, EngineSpec, Sequence
+from lbproxy.sim.cluster import Cluster, Deployment
+from lbproxy.sim.engine import Sequence
 from lbproxy.sim.results import Results, Sample
 from lbproxy.sim.workload import Turn, Workload
 
 # Each way. So a prompt that is sent on a first token misses the step that starts then, as it would.
 NETWORK_SECONDS = 0.001
 _PROGRESS_EVERY = 1000
-
-
-@dataclass(frozen=True)
-class Cluster:
-    engines: list[EngineSpec]
-    replicas: int = 1
-    """Proxies that share no state; each request goes to one at random."""
-    cold_start: float = 0
-    """Seconds from the first request until the backends are up."""
 
 
 class Simulation:
@@ -39,36 +29,37 @@ class Simulation:
         seed: int,
     ) -> None:
         self._workload, self._random = workload, Random(seed)
-        self._clock = clock = VirtualClock()
-        self._engines = {
-            f"backend-{n}": Engine(clock, spec) for n, spec in enumerate(cluster.engines)
-        }
-        self._schedulers = [make_scheduler(clock) for _ in range(cluster.replicas)]
-        for scheduler in self._schedulers:
-            backends = [Backend(name) for name in self._engines]
-            for backend, spec in zip(backends, cluster.engines, strict=True):
-                backend.cache_tokens = spec.cache_tokens
-            if cluster.cold_start:
-                clock.call_later(cluster.cold_start, partial(scheduler.add, backends))
-            else:
-                scheduler.add(backends)
+        self._clock = VirtualClock()
+        self._deployment = Deployment(cluster, make_scheduler, self._clock)
+        self._engines = self._deployment.engines
         self._results = Results(list(self._engines.values()))
         self._inflight: Counter[str] = Counter()
+        self._unanswered: set[_Call] = set()
         self._started = self._open = 0  # Conversations.
-        self._progress: Callable[[int], object] | None = None
+        self._progress: Callable[[float], object] = lambda _: None
+        self._requests = workload.requests
 
-    def run(self, progress: Callable[[int], object] | None = None) -> Results:
-        """`progress` is told the number of requests that have been answered, now and then."""
-        self._progress = progress
-        conversations = self._workload.conversations
+    def run(self, progress: Callable[[float], object] | None = None) -> Results:
+        """`progress` is told the share that is done, now and then."""
+        self._progress = progress or self._progress
+        clock, results = self._clock, self._results
+        conversations, window = self._workload.conversations, self._workload.window
+        if window:
+            clock.call_later(window[0], partial(results.open_window, window[0]))
         if self._workload.peak_open:
             self._fill_open()
         else:
             for start, turns in conversations:
-                self._clock.run(until=start - conversations[0].start)
-                self._send(turns, 0)
-        self._clock.run()
-        return self._results
+                clock.run(until=start - conversations[0].start)
+                self._go_on(iter(turns), None)
+        if window:
+            clock.run(until=window[1])
+            waits = (window[1] - call.sent for call in self._unanswered)
+            results.close_window(window[1], max(waits, default=0))
+        else:
+            clock.run()
+        results.working_sets = self._deployment.working_sets(since=results.opened)
+        return results
 
     def _fill_open(self) -> None:
         conversations, peak = self._workload.conversations, self._workload.peak_open or 0
@@ -76,61 +67,79 @@ class Simulation:
         while self._started < total and self._open <= self._started * peak // total:
             self._started += 1
             self._open += 1
-            self._send(conversations[self._started - 1].turns, 0)
+            self._go_on(iter(conversations[self._started - 1].turns), None)
 
-    def _send(self, turns: list[Turn], number: int) -> None:
-        scheduler, prompt = self._random.choice(self._schedulers), turns[number].prompt
-        deliver = partial(self._deliver, turns, number, self._clock.time())
+    def _go_on(self, turns: Iterator[Turn], last: Turn | None) -> None:
+        if (turn := next(turns, None)) is None:
+            if self._workload.peak_open:
+                self._open -= 1
+                self._clock.call_later(0, self._fill_open)
+        elif last:
+            self._clock.call_later(last.pause, partial(self._send, turn, turns))
+        else:
+            self._send(turn, turns)
+
+    def _send(self, turn: Turn, turns: Iterator[Turn]) -> None:
+        call = _Call(turn, turns, self._clock, self._begin, self._finish)
+        self._unanswered.add(call)
+        self._deployment.keep_reading()
+        scheduler = self._random.choice(self._deployment.schedulers)
         try:
-            answer: Lease | Refusal | None = scheduler.place(prompt)
+            answer: Booking | Refusal | None = scheduler.place(turn.prompt)
         except Refusal as refusal:
             answer = refusal
         if answer:
-            deliver(answer)
+            self._deliver(call, answer)
         else:
-            scheduler.hold(prompt, deliver)
+            scheduler.hold(turn.prompt, partial(self._deliver, call))
 
-    def _deliver(self, turns: list[Turn], number: int, sent: float, lease: Lease | Refusal) -> None:
-        if isinstance(lease, Refusal):
-            self._results.refused[turns[number].prompt.tenant] += 1
-            self._go_on(turns, number)
+    def _deliver(self, call: "_Call", booking: Booking | Refusal) -> None:
+        if isinstance(booking, Refusal):
+            self._unanswered.remove(call)
+            self._results.refused[call.prompt.tenant] += 1
+            self._go_on(call.following, call.turn)
             return
-        name = lease.backend.name
+        call.booking, name = booking, booking.backend.name
         self._inflight[name] += 1
         self._results.peak_inflight = max(self._results.peak_inflight, self._inflight[name])
-        finish = partial(self._finish, turns, number, sent)
-        call = _Call(turns[number], lease, self._clock, finish)
         self._clock.call_later(NETWORK_SECONDS, partial(self._engines[name].submit, call))
 
-    def _finish(self, turns: list[Turn], number: int, sent: float, call: "_Call") -> None:
-        name, samples, now = call.lease.backend.name, self._results.samples, self._clock.time()
-        self._inflight[name] -= 1
-        samples.append(Sample(turns[number], name, sent, call.first_token_at, now))
-        if self._progress and len(samples) % _PROGRESS_EVERY == 0:
-            self._progress(len(samples))
-        call.lease.release()
-        self._go_on(turns, number)
+    def _begin(self, call: "_Call") -> None:
+        self._unanswered.remove(call)
+        call.first_token_at = self._clock.time()
+        if call.prompt.stream:
+            call.booking.first_token()
 
-    def _go_on(self, turns: list[Turn], number: int) -> None:
-        if number + 1 < len(turns):
-            self._clock.call_later(turns[number].pause, partial(self._send, turns, number + 1))
-        elif self._workload.peak_open:
-            self._open -= 1
-            self._clock.call_later(0, self._fill_open)
+    def _finish(self, call: "_Call") -> None:
+        name, samples, now = call.booking.backend.name, self._results.samples, self._clock.time()
+        self._inflight[name] -= 1
+        about = (call.prompt.tenant, call.prompt.tokens, call.turn.output_tokens, name)
+        samples.append(Sample(*about, call.sent, call.first_token_at, now))
+        if len(samples) % _PROGRESS_EVERY == 0:
+            window = self._workload.window
+            self._progress(now / window[1] if window else len(samples) / self._requests)
+        call.booking.release()
+        self._go_on(call.following, call.turn)
 
 
 class _Call(Sequence):
+    booking: Booking
+
     def __init__(
-        self, turn: Turn, lease: Lease, clock: Clock, finish: Callable[["_Call"], None]
+        self,
+        turn: Turn,
+        following: Iterator[Turn],
+        clock: Clock,
+        begin: Callable[["_Call"], None],
+        finish: Callable[["_Call"], None],
     ) -> None:
         super().__init__(turn.prompt, turn.output_tokens)
-        self.lease, self._clock, self._finish = lease, clock, finish
-        self.first_token_at = 0.0
+        self.turn, self.following = turn, following
+        self.sent = self.first_token_at = clock.time()
+        self._clock, self._begin, self._finish = clock, begin, finish
 
     def on_first_token(self) -> None:
-        self.first_token_at = self._clock.time() + NETWORK_SECONDS
-        if self.prompt.stream:
-            self._clock.call_later(NETWORK_SECONDS, self.lease.first_token)
+        self._clock.call_later(NETWORK_SECONDS, partial(self._begin, self))
 
     def on_finish(self) -> None:
         self._clock.call_later(NETWORK_SECONDS, partial(self._finish, self))

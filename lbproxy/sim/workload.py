@@ -1,6 +1,7 @@
 """The traffic that a simulation plays."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
@@ -18,7 +19,8 @@ class Turn(NamedTuple):
 
 class Conversation(NamedTuple):
     start: float
-    turns: list[Turn]
+    turns: Iterable[Turn]
+    """Without end in a workload that has a window."""
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,18 @@ class Workload:
     """In the order of their starts."""
     peak_open: int | None = None
     """If set, starts are ignored: the number of open conversations rises evenly to this."""
+    window: tuple[float, float] | None = None
+    """If set, only these seconds are measured, and the run stops at their end."""
 
     @property
     def requests(self) -> int:
-        return sum(len(conversation.turns) for conversation in self.conversations)
+        return 0 if self.window else sum(1 for _, turns in self.conversations for _ in turns)
 
     def scaled(self, load: float) -> "Workload":
         """The same traffic, arriving `load` times as fast."""
         faster = [Conversation(start / load, turns) for start, turns in self.conversations]
-        return Workload(faster, self.peak_open and max(1, round(self.peak_open * load)))
+        peak_open = self.peak_open and max(1, round(self.peak_open * load))
+        return replace(self, conversations=faster, peak_open=peak_open)
 
 
 def extend(prompt: Prompt, name: object, tokens: int, *, system: bool = False) -> Prompt:

@@ -3,8 +3,8 @@
 from random import Random
 
 from lbproxy.routing.backend import Backend
+from lbproxy.routing.booking import Booking
 from lbproxy.routing.describe import describe
-from lbproxy.routing.lease import Lease
 from lbproxy.routing.order import make_order
 from lbproxy.routing.refusal import Refusal
 from lbproxy.routing.scheduler import Scheduler
@@ -36,16 +36,16 @@ class Sent:
     """A request, and what has become of it so far."""
 
     def __init__(self, prompt):
-        self.prompt, self.lease, self.refusal, self.waiter = prompt, None, None, None
+        self.prompt, self.booking, self.refusal, self.waiter = prompt, None, None, None
 
     @property
     def waiting(self):
-        return self.lease is None and self.refusal is None
+        return self.booking is None and self.refusal is None
 
     def deliver(self, answer):
         assert self.waiting
-        if isinstance(answer, Lease):
-            self.lease = answer
+        if isinstance(answer, Booking):
+            self.booking = answer
         else:
             self.refusal = (answer.status, answer.code)
 
@@ -63,8 +63,8 @@ class Harness:
     def send(self, prompt, tried=(), only=None):
         sent = Sent(prompt)
         try:
-            if lease := self.scheduler.place(prompt, tried, only):
-                sent.deliver(lease)
+            if booking := self.scheduler.place(prompt, tried, only):
+                sent.deliver(booking)
             else:
                 sent.waiter = self.scheduler.hold(prompt, sent.deliver, tried, only)
         except Refusal as refusal:
@@ -72,14 +72,14 @@ class Harness:
         return sent
 
     def open(self, prompt):
-        """Return the lease of a request that is past its first token."""
-        lease = self.send(prompt).lease
-        lease.first_token()
-        return lease
+        """Return the booking of a request that is past its first token."""
+        booking = self.send(prompt).booking
+        booking.first_token()
+        return booking
 
     def serve(self, prompt):
-        with self.open(prompt) as lease:
-            return lease.backend
+        with self.open(prompt) as booking:
+            return booking.backend
 
     def wait(self, seconds):
         self.clock.run(until=self.clock.time() + seconds)

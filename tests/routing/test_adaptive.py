@@ -31,42 +31,44 @@ def test_concurrent_chats_under_one_system_prompt_spread_and_stay_put(
     chats = {name: [text(name, 20)] for name in range(10 * backends)}
 
     def speak(name):
-        lease = harness.send(chat(*chats[name], system=SYSTEM)).lease
+        booking = harness.send(chat(*chats[name], system=SYSTEM)).booking
         chats[name] += [text(random.random(), 30), text(random.random(), 20)]
         if first_token_at_once:
-            lease.first_token()
-        return lease
+            booking.first_token()
+        return booking
 
-    leases = {name: speak(name) for name in chats}
-    homes = {name: lease.backend for name, lease in leases.items()}
+    bookings = {name: speak(name) for name in chats}
+    homes = {name: booking.backend for name, booking in bookings.items()}
     assert len(set(homes.values())) == backends
     assert max(harness.loads) <= 16
-    for lease in leases.values():
-        lease.first_token()
+    for booking in bookings.values():
+        booking.first_token()
     for name in random.choices(list(chats), k=400):
-        leases[name].release()
-        leases[name] = speak(name)
-        leases[name].first_token()
-        assert leases[name].backend is homes[name]
+        bookings[name].release()
+        bookings[name] = speak(name)
+        bookings[name].first_token()
+        assert bookings[name].backend is homes[name]
 
 
 @pytest.mark.parametrize("backends", [4, 64])
 def test_questions_one_after_another_prefill_their_document_once(backends):
     harness, document = Harness(backends), text("document", 10_000)
-    leases = []
+    bookings = []
     for number in range(100):
-        with harness.open(chat(document + text(number, 50))) as lease:
-            leases.append(lease)
-    assert len({lease.backend for lease in leases}) == 1
-    assert all(lease.reason == "cache" and lease.cached_tokens > 9700 for lease in leases[1:])
+        with harness.open(chat(document + text(number, 50))) as booking:
+            bookings.append(booking)
+    assert len({booking.backend for booking in bookings}) == 1
+    assert all(
+        booking.reason == "cache" and booking.cached_tokens > 9700 for booking in bookings[1:]
+    )
 
 
 def test_many_samples_of_one_task_are_not_prefilled_everywhere():
     harness = Harness(8)
     for number in range(8 * 16):
         harness.open(ask(number))
-    samples = [harness.send(ask("task", 6000)).lease for _ in range(32)]
-    assert len({lease.backend for lease in samples}) <= 3
+    samples = [harness.send(ask("task", 6000)).booking for _ in range(32)]
+    assert len({booking.backend for booking in samples}) <= 3
 
 
 @pytest.mark.parametrize("strategy", ["adaptive", "prefix-hash"])
@@ -82,7 +84,7 @@ def test_one_prompt_from_two_sdks_goes_to_one_backend(strategy):
 
 def test_a_short_prompt_avoids_a_long_prefill_that_request_counts_would_miss():
     harness = Harness(2)
-    busy = harness.send(ask("long", 50_000)).lease.backend
+    busy = harness.send(ask("long", 50_000)).booking.backend
     for number in range(10):
         assert harness.open(ask(number)).backend is not busy
 
@@ -108,17 +110,17 @@ def test_a_session_hint_keeps_unrelated_prompts_together_and_sessions_apart():
 
 def test_a_request_with_no_prompt_goes_by_load():
     harness = Harness(3)
-    leases = [harness.open(chat()) for _ in range(6)]
-    assert (harness.loads, {lease.reason for lease in leases}) == ([2, 2, 2], {"load"})
+    bookings = [harness.open(chat()) for _ in range(6)]
+    assert (harness.loads, {booking.reason for booking in bookings}) == ([2, 2, 2], {"load"})
 
 
 def serve_slowly(harness, names, seconds_on):
     served = Counter()
     for name in names:
-        with harness.send(ask(name, 1500)).lease as lease:
-            harness.wait(seconds_on(lease.backend))
-            lease.first_token()
-            served[lease.backend] += 1
+        with harness.send(ask(name, 1500)).booking as booking:
+            harness.wait(seconds_on(booking.backend))
+            booking.first_token()
+            served[booking.backend] += 1
     return served
 
 
@@ -152,5 +154,5 @@ def test_a_preview_foretells_the_choice_and_changes_nothing(strategy):
     harness = Harness(4, strategy=strategy)
     for number in range(20):
         foretold = {harness.scheduler.preview(ask(number % 7))[1] for _ in range(3)}
-        lease = harness.open(ask(number % 7))
-        assert foretold == {(lease.backend, lease.reason)}
+        booking = harness.open(ask(number % 7))
+        assert foretold == {(booking.backend, booking.reason)}

@@ -61,7 +61,7 @@ def test_a_backend_that_is_easing_in_gets_no_slack():
     harness = Harness(4)
     newcomer = harness.backends[0]
     harness.change(newcomer, weight=0.1, easing=True)
-    harness.scheduler.note_peer_placement(ask("hot", 8000), newcomer)
+    harness.send(ask("hot", 8000), only=[newcomer]).booking.release()
     for _ in range(40):
         harness.open(ask("hot", 8000))
     assert newcomer.load == 2
@@ -79,8 +79,8 @@ def test_the_load_of_other_replicas_counts_until_it_is_withdrawn():
 def test_a_tied_request_passes_the_bound_but_not_the_cap():
     harness = Harness(8, strategy="prefix-hash", max_backend_inflight=3)
     sent = [harness.send(ask(number), only=harness.backends[:1]) for number in range(4)]
-    assert (harness.loads[0], sent[0].lease.reason, sent[3].waiting) == (3, "stored", True)
-    assert harness.send(ask("another")).lease
+    assert (harness.loads[0], sent[0].booking.reason, sent[3].waiting) == (3, "stored", True)
+    assert harness.send(ask("another")).booking
 
 
 def test_an_adapter_goes_only_where_it_is_listed_also_once_added():
@@ -101,4 +101,4 @@ def test_a_backend_on_trial_takes_one_request_and_the_reserve_is_the_last_resort
     for number in range(5):
         harness.open(ask(number))
     assert harness.loads == [1, 4]
-    assert harness.send(ask("retry"), tried=[fit]).lease.backend is on_trial
+    assert harness.send(ask("retry"), tried=[fit]).booking.backend is on_trial

@@ -20,10 +20,10 @@ def order_of_service(blocker, sent):
     served, waiting = [], [request for request in sent if request.waiting]
     blocker.release()
     while waiting:
-        (request,) = (request for request in waiting if request.lease)
+        (request,) = (request for request in waiting if request.booking)
         waiting.remove(request)
         served.append(request)
-        request.lease.release()
+        request.booking.release()
     return served
 
 
@@ -62,9 +62,9 @@ def test_sending_one_request_at_a_time_does_not_beat_the_fair_share():
     served = Counter()
     for number in range(44):
         running.release()
-        (request,) = (request for request in waiting if request.lease)
+        (request,) = (request for request in waiting if request.booking)
         waiting.remove(request)
-        running = request.lease
+        running = request.booking
         served[request.prompt.tenant] += 1
         if request.prompt.tenant == "sly":
             waiting.append(harness.send(ask(("sly", number), 3744, tenant="sly")))
@@ -114,22 +114,22 @@ def test_a_busy_model_does_not_block_another_even_with_the_queue_full():
         harness.change(backend, models={model})
     for number in range(6):
         harness.send(ask(number, model="a"))
-        with harness.send(ask(number, model="b")).lease as lease:
-            assert lease.backend is harness.backends[1]
+        with harness.send(ask(number, model="b")).booking as booking:
+            assert booking.backend is harness.backends[1]
 
 
 @pytest.mark.parametrize("holder_frees_in_time", [True, False])
 def test_a_waiting_request_waits_a_while_for_the_backend_with_its_prefix(holder_frees_in_time):
     harness = Harness(2, max_backend_inflight=1)
-    holder = harness.send(ask("document", 20_000)).lease
+    holder = harness.send(ask("document", 20_000)).booking
     follower = harness.send(chat(text("document", 20_000), "Yes?", "Go on."))
     assert follower.waiting
-    with harness.send(ask("unrelated")).lease as passing:
+    with harness.send(ask("unrelated")).booking as passing:
         assert passing.backend is not holder.backend
     if holder_frees_in_time:
         holder.release()
     harness.wait(2)
-    assert (follower.lease.backend is holder.backend) == holder_frees_in_time
+    assert (follower.booking.backend is holder.backend) == holder_frees_in_time
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -138,7 +138,7 @@ def test_the_budget_counts_uncached_tokens_until_the_first_token(strategy):
     harness.serve(ask("warm", system=system))
     sent = [harness.send(ask(number, 200, system=system)) for number in range(7)]
     assert [request.waiting for request in sent] == [False] * 5 + [True] * 2
-    sent[0].lease.first_token()
+    sent[0].booking.first_token()
     assert [request.waiting for request in sent[5:]] == [False, True]
 
 
@@ -146,10 +146,10 @@ def test_a_prompt_larger_than_the_budget_goes_alone_and_is_not_overtaken():
     harness = Harness(1, prefill_budget=1000)
     first, large, small = (harness.send(ask(n, size)) for n, size in enumerate([100, 5000, 100]))
     assert large.waiting and small.waiting
-    first.lease.first_token()
-    assert large.lease and small.waiting
-    large.lease.first_token()
-    assert small.lease
+    first.booking.first_token()
+    assert large.booking and small.waiting
+    large.booking.first_token()
+    assert small.booking
 
 
 def test_a_call_that_is_not_streamed_is_charged_for_the_learnt_prefill_time():
@@ -161,38 +161,38 @@ def test_a_call_that_is_not_streamed_is_charged_for_the_learnt_prefill_time():
     harness.wait(1.9)
     assert following.waiting
     harness.wait(0.2)
-    assert following.lease and harness.loads == [2]
+    assert following.booking and harness.loads == [2]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_prompts_wait_a_share_of_the_last_prefill_and_then_go_together(strategy):
     harness = Harness(1, strategy=strategy, prefill_delay_factor=0.5)
-    decoding = harness.send(ask("first")).lease
+    decoding = harness.send(ask("first")).booking
     harness.wait(2)
     decoding.first_token()
     batch = [harness.send(ask(number)) for number in range(3)]
     harness.wait(0.9)
     assert all(request.waiting for request in batch)
     harness.wait(0.2)
-    assert all(request.lease for request in batch)
+    assert all(request.booking for request in batch)
     assert harness.send(ask("too late")).waiting
 
 
 def test_an_idle_backend_never_waits():
     harness = Harness(1, prefill_delay_factor=10)
-    decoding = harness.send(ask("first")).lease
+    decoding = harness.send(ask("first")).booking
     harness.wait(2)
     decoding.first_token()
     following = harness.send(ask("next"))
     decoding.release()
-    assert following.lease
+    assert following.booking
 
 
 @pytest.mark.parametrize("factor", [0, -1])
 def test_a_delay_factor_of_zero_or_less_is_off(factor):
     harness = Harness(1, prefill_delay_factor=factor)
     harness.open(ask("decoding"))
-    assert all(harness.send(ask(number)).lease for number in range(3))
+    assert all(harness.send(ask(number)).booking for number in range(3))
 
 
 def test_with_no_backend_a_request_is_refused_at_once():
@@ -207,7 +207,7 @@ def test_requests_wait_for_a_model_to_scale_from_zero():
     harness.wait(51)
     assert (early.refusal, harness.scheduler.queue.depths()) == (NO_BACKEND, [("m", "default", 1)])
     harness.scheduler.add([Backend("new")])
-    assert late.lease.waited == 51
+    assert late.booking.waited == 51
 
 
 @pytest.mark.parametrize("wait", [0, 100])
@@ -218,7 +218,9 @@ def test_waiting_requests_outlast_the_last_backend_only_if_told_to(wait):
     blocker.release()
     harness.wait(50)
     harness.change(harness.backends[0], standing=Standing.FIT)
-    assert (waiting.refusal, bool(waiting.lease)) == ((None, True) if wait else (NO_BACKEND, False))
+    assert (waiting.refusal, bool(waiting.booking)) == (
+        (None, True) if wait else (NO_BACKEND, False)
+    )
 
 
 @pytest.mark.parametrize("spread", [False, True], ids=["on every backend", "each on some"])
@@ -230,8 +232,8 @@ def test_a_step_does_not_look_at_every_adapter_that_waits(spread, monkeypatch):
     sent = [harness.send(ask(name, model=name)) for name in adapters]
     looked_at, match = [], harness.scheduler.index.match
     monkeypatch.setattr(harness.scheduler.index, "match", lambda p: looked_at.append(p) or match(p))
-    backend = sent[0].lease.backend
+    backend = sent[0].booking.backend
     oldest = next(r for r in sent if r.waiting and r.prompt.model in backend.models)
-    sent[0].lease.release()
-    assert oldest.lease.backend is backend
+    sent[0].booking.release()
+    assert oldest.booking.backend is backend
     assert len(looked_at) <= 2 * len(harness.backends)

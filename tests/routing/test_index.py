@@ -1,5 +1,6 @@
 import tracemalloc
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,7 +14,7 @@ from lbproxy.sim.workload import extend
 def make_index(count, cache_tokens=10**9):
     index, backends = Index(), [Backend(str(number)) for number in range(count)]
     for backend in backends:
-        backend.cache_tokens = cache_tokens
+        backend.cache.resize(cache_tokens)
     index.resize(backends)
     return index, backends
 
@@ -100,11 +101,9 @@ def memory_after_each_batch(index, backends):
     return sizes
 
 
-def test_memory_levels_off_at_the_size_of_the_caches():
-    first, _, last = memory_after_each_batch(*make_index(4, cache_tokens=50_000))
-    assert last < 1.2 * first
-
-
-def test_memory_levels_off_however_large_the_caches_are(monkeypatch):
-    monkeypatch.setattr(index_module, "MAX_BYTES", 500_000)
+@pytest.mark.parametrize(
+    ("limit", "size"), [("MAX_BYTES", 500_000), ("BYTES_PER_BACKEND", 125_000)]
+)
+def test_memory_levels_off_however_large_the_caches_are(monkeypatch, limit, size):
+    monkeypatch.setattr(index_module, limit, size)
     assert max(memory_after_each_batch(*make_index(4))) < 650_000

@@ -37,14 +37,14 @@ def test_the_example_order_lets_a_stream_overtake():
     blocker = harness.open(ask("blocker"))
     silent, streamed = harness.send(ask("silent", stream=False)), harness.send(ask("streamed"))
     blocker.release()
-    assert streamed.lease and silent.waiting
+    assert streamed.booking and silent.waiting
 
 
 @pytest.mark.parametrize("broken", [Raises, PicksAStranger, SplitsTheHeader])
 def test_a_broken_strategy_costs_placement_and_is_logged_once(broken, caplog):
     harness = Harness(2, strategy=f"{__name__}:{broken.__name__}")
-    leases = [harness.open(ask(number)) for number in range(4)]
-    assert ({lease.reason for lease in leases}, harness.loads) == ({"strategy-error"}, [2, 2])
+    bookings = [harness.open(ask(number)) for number in range(4)]
+    assert ({booking.reason for booking in bookings}, harness.loads) == ({"strategy-error"}, [2, 2])
     assert len(caplog.records) == 1
 
 
@@ -53,5 +53,5 @@ def test_a_broken_order_falls_back_to_first_come_and_is_logged_once(caplog):
     blocker = harness.open(ask("blocker"))
     first, second = harness.send(ask("first")), harness.send(ask("second"))
     blocker.release()
-    assert first.lease and second.waiting
+    assert first.booking and second.waiting
     assert len(caplog.records) == 1

@@ -32,7 +32,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.harness = Harness([1, 1, 2, 0.5], strategy=strategy, queue_timeout=5, **values)
         self.scheduler, self.backends = self.harness.scheduler, self.harness.backends
         self.strategy, self.sent, self.tried = strategy, [], {}
-        placer = self.scheduler._placer
+        placer = self.scheduler.placer
         grant = placer.grant
 
         def checked_grant(prompt, candidates, choice):
@@ -84,15 +84,15 @@ class SchedulerMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.sent)
     @rule(pick=ANY)
     def first_token(self, pick):
-        if lease := self.sent[pick % len(self.sent)].lease:
-            lease.first_token()
+        if booking := self.sent[pick % len(self.sent)].booking:
+            booking.first_token()
 
     @precondition(lambda self: self.sent)
     @rule(pick=ANY)
     def end(self, pick):
         request = self.sent[pick % len(self.sent)]
-        if request.lease:
-            request.lease.release()
+        if request.booking:
+            request.booking.release()
         elif request.waiting:
             self.scheduler.cancel(request.waiter)
             request.refusal = "left"
@@ -120,14 +120,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.harness.wait(seconds)
 
     @invariant()
-    def counts_equal_the_open_leases(self):
-        leases = [r.lease for r in self.sent if r.lease and not r.lease.released]
+    def counts_equal_the_open_bookings(self):
+        bookings = [r.booking for r in self.sent if r.booking and not r.booking.released]
         for backend in self.backends:
-            own = [lease for lease in leases if lease.backend is backend]
+            own = [booking for booking in bookings if booking.backend is backend]
             assert backend.load == backend.inflight == len(own)
-            assert backend.backlog == backend.pending == sum(lease.charge for lease in own)
-            assert backend.context == sum(lease.tokens for lease in own)
-            assert backend.prefill.decoding == sum(not lease.charge for lease in own)
+            assert backend.backlog == backend.pending == sum(booking.charge for booking in own)
+            assert backend.context == sum(booking.tokens for booking in own)
+            assert backend.prefill.decoding == sum(not booking.charge for booking in own)
             for group in backend.groups:
                 assert group.load == sum(member.load for member in group.members)
 

@@ -24,6 +24,7 @@ class Options:
     weight: float = 1.0
     ranks: int | None = None
     models: tuple[str, ...] = ()
+    cache_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,7 @@ def _kubernetes(parts: SplitResult, query: list[tuple[str, str]]) -> KubernetesS
 
 def _options(query: list[tuple[str, str]], defaults: Options) -> Options:
     weight, ranks, models = defaults.weight, defaults.ranks, list(defaults.models)
+    cache_tokens = defaults.cache_tokens
     for name, value in query:
         match name.lower():
             case "weight":
@@ -181,11 +183,17 @@ def _options(query: list[tuple[str, str]], defaults: Options) -> Options:
                 if not (value.isdecimal() and 1 <= int(value) <= MAX_RANKS):
                     raise ValueError(f"ranks must be a whole number from 1 to {MAX_RANKS}")
                 ranks = int(value) if int(value) > 1 else None
+            case "cache_tokens" | "cache-tokens":
+                if not re.fullmatch(r"[1-9][0-9]{0,11}", digits := value.replace("_", "")):
+                    raise ValueError("cache_tokens must be a whole number above 0, such as 2000000")
+                cache_tokens = int(digits)
             case "model" if value:
                 models.append(value)
             case _:
-                raise ValueError(f"{name}={value} is none of weight=, ranks= and model=")
-    return Options(weight, ranks, tuple(models))
+                raise ValueError(
+                    f"{name}={value} is none of weight=, ranks=, model= and cache_tokens="
+                )
+    return Options(weight, ranks, tuple(models), cache_tokens)
 
 
 def _number(text: str) -> float:

@@ -5,22 +5,37 @@ from typing import Self
 
 from lbproxy.routing.backend import Backend
 from lbproxy.routing.clock import Timer
+from lbproxy.routing.index import Entry
 
 
-class Lease:
+class Booking:
     """Counts as load from the moment of the choice until it is released."""
 
     __slots__ = (
-        "_end_prefill", "_release", "ahead", "backend", "cached_tokens", "charge", "estimate",
-        "first_choice", "granted_at", "reason", "released", "ring_steps", "tokens", "waited",
+        "_end_prefill",
+        "_release",
+        "ahead",
+        "backend",
+        "cached_tokens",
+        "charge",
+        "entry",
+        "estimate",
+        "first_choice",
+        "granted_at",
+        "prefilled",
+        "reason",
+        "released",
+        "ring_steps",
+        "tokens",
+        "waited",
     )  # fmt: skip
 
     def __init__(
         self,
         backend: Backend,
         reason: str,
-        end_prefill: Callable[["Lease"], None],
-        release: Callable[["Lease"], None],
+        end_prefill: Callable[["Booking"], None],
+        release: Callable[["Booking"], None],
     ) -> None:
         self.backend, self.reason = backend, reason
         self.first_choice: Backend | None = None
@@ -29,6 +44,9 @@ class Lease:
         self.charge = 0  # Its part of the backend's pending tokens; 0 once prefill is over.
         self.ahead = 0  # The backend's pending tokens when it was granted, its own included.
         self.estimate: Timer | None = None  # Ends the prefill of a call that is not streamed.
+        self.entry: Entry | None = None
+        self.prefilled = True
+        """Set to False before the release if the backend refused the prompt, or never got it."""
         self.released = False
         self._end_prefill, self._release = end_prefill, release
 

@@ -1,0 +1,49 @@
+"""Follows another replica's `Journal`, as if its requests were our own."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from lbproxy.routing.backend import Backend
+from lbproxy.routing.index import Entry
+from lbproxy.routing.journal import End, Placement
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.queue import Waiter
+from lbproxy.routing.scheduler import Scheduler
+
+
+class Peer:
+    def __init__(self, scheduler: Scheduler, find: Callable[[str], Backend | None]) -> None:
+        self._scheduler, self._find = scheduler, find
+        self._open: dict[int, Entry | Waiter] = {}
+
+    def hear(self, placements: Iterable[Placement], ends: Iterable[End]) -> None:
+        for news in placements:
+            sizes = [*news.block_ends, news.tokens]
+            if 0 < len(news.blocks) == len(news.block_ends) and sizes == sorted(sizes):
+                self._begin(news)
+        for end in ends:
+            self._end(end.number, served=end.served)
+
+    def keep_only(self, numbers: Collection[int]) -> None:
+        """End all other requests: news of them was lost, or the replica is gone."""
+        for number in self._open.keys() - numbers:
+            self._end(number, served=True)
+
+    def _begin(self, news: Placement) -> None:
+        scheduler, placer = self._scheduler, self._scheduler.placer
+        prompt = Prompt(news.model, news.tokens, news.blocks, news.block_ends, None, news.affinity)
+        prompt.priority, prompt.tenant = news.priority, news.tenant
+        self._end(news.number, served=True)
+        if not news.backend:
+            self._open[news.number] = scheduler.admission.hold_remote(prompt)
+        elif backend := self._find(news.backend):
+            match = placer.index.match(prompt)
+            uncached = prompt.tokens - match.cached_on(backend)
+            self._open[news.number] = placer.record(prompt, match, backend, uncached)
+        self._end(0, served=True)
+
+    def _end(self, number: int, *, served: bool) -> None:
+        match self._open.pop(number, None):
+            case Entry() as entry:
+                self._scheduler.placer.close(entry, prefilled=served)
+            case Waiter() as waiter:
+                self._scheduler.admission.remove(waiter, served=served)

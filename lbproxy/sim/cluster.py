@@ -1,0 +1,108 @@
+"""The simulated engines and proxies, and what passes between them besides requests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import permutations
+from operator import attrgetter, sub
+from typing import Self
+
+from lbproxy.routing.backend import Backend
+from lbproxy.routing.cache import Reading
+from lbproxy.routing.clock import Clock
+from lbproxy.routing.journal import Journal
+from lbproxy.routing.peer import Peer
+from lbproxy.routing.scheduler import Scheduler
+from lbproxy.sim.engine import Engine, EngineSpec
+
+REDIS_SECONDS = 0.01
+_counters = attrgetter("prompt_tokens", "cached_tokens", "prefill_tokens", "prefill_seconds")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    engines: list[EngineSpec]
+    replicas: int = 1
+    """Proxies. Each request goes to one at random."""
+    cold_start: float = 0
+    """Seconds from the first request until the backends are up."""
+    shared: bool = False
+    """Whether the replicas share their state, as through Redis."""
+    metrics_seconds: float = 2
+    """Between two readings of a backend's metrics."""
+
+    @classmethod
+    def of(cls, spec: EngineSpec, backends: int, slowdown: float = 1) -> Self:
+        """`slowdown` is that of every eighth backend."""
+        return cls([spec if n % 8 else replace(spec, slowdown=slowdown) for n in range(backends)])
+
+
+class Deployment:
+    def __init__(
+        self, cluster: Cluster, make_scheduler: Callable[[Clock], Scheduler], clock: Clock
+    ) -> None:
+        specs = {f"backend-{number}": spec for number, spec in enumerate(cluster.engines)}
+        self.engines = {name: Engine(clock, spec) for name, spec in specs.items()}
+        self.schedulers = [make_scheduler(clock) for _ in range(cluster.replicas)]
+        self._cluster, self._clock = cluster, clock
+        self._backends = {s: {name: Backend(name) for name in specs} for s in self.schedulers}
+        self._counted = {name: _counters(engine) for name, engine in self.engines.items()}
+        self._working_sets: list[tuple[float, int]] = []
+        self._reading = False
+        self._publishing: set[Scheduler] = set()
+        for scheduler, backends in self._backends.items():
+            for name, backend in backends.items():
+                backend.cache.resize(specs[name].cache_tokens)  # Most offload is in no metric.
+            if cluster.cold_start:
+                clock.call_later(cluster.cold_start, partial(scheduler.add, backends.values()))
+            else:
+                scheduler.add(backends.values())
+        self._peers = {
+            (sender, hearer): Peer(hearer, self._backends[hearer].get)
+            for sender, hearer in permutations(self.schedulers if cluster.shared else (), 2)
+        }
+        for sender, _ in self._peers:
+            sender.placer.journal = Journal(partial(self._publish_soon, sender))
+
+    def keep_reading(self) -> None:
+        """Call on each request: readings stop when all is quiet, so that a run can end."""
+        if not self._reading:
+            self._reading = True
+            self._clock.call_later(self._cluster.metrics_seconds, self._read_metrics)
+
+    def working_sets(self, since: float) -> list[float]:
+        """As the first proxy saw it at each reading, over the engines' own caches."""
+        size = sum(spec.cache_tokens for spec in self._cluster.engines)
+        return [tokens / size for time, tokens in self._working_sets if time >= since]
+
+    def _read_metrics(self) -> None:
+        self._reading = False
+        for name, engine in self.engines.items():
+            queried, found, prefilled, seconds = map(sub, _counters(engine), self._counted[name])
+            self._counted[name] = _counters(engine)
+            reading = Reading(queried, found, engine.running, len(engine.waiting))
+            for scheduler, backends in self._backends.items():
+                if prefilled:
+                    backends[name].prefill.learn(prefilled, seconds)
+                scheduler.read_cache(backends[name], reading)
+            if engine.running:
+                self.keep_reading()
+        demand = self.schedulers[0].admission.demand()[None]
+        self._working_sets.append((self._clock.time(), demand.working_set))
+
+    def _publish_soon(self, sender: Scheduler) -> None:
+        if sender not in self._publishing:
+            self._publishing.add(sender)
+            self._clock.call_later(REDIS_SECONDS, partial(self._publish, sender))
+
+    def _publish(self, sender: Scheduler) -> None:
+        self._publishing.remove(sender)
+        assert sender.placer.journal is not None
+        news = sender.placer.journal.take()
+        for hearer, backends in self._backends.items():
+            if hearer is not sender:
+                self._peers[sender, hearer].hear(*news)
+            for name, backend in backends.items():
+                others = [self._backends[s][name] for s in self.schedulers if s is not hearer]
+                load, pending = sum(b.inflight for b in others), sum(b.pending for b in others)
+                hearer.set_peer_load(backend, load, pending)
