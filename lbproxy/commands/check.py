@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import uvloop
 
 from lbproxy.commands.options import add_setting_flags, start_with_settings
-from lbproxy.fleet.pages import Cards, EngineStats, parse_metrics, parse_models
+from lbproxy.fleet.pages import Cards, EngineStats, parse_metrics, parse_models, ranks_warning
 from lbproxy.fleet.sources.addresses import Target
 from lbproxy.fleet.sources.discovery import listings
 from lbproxy.proxy.access import bearer_line
@@ -120,7 +120,7 @@ def _row(finding: Finding) -> tuple[str, str, str, str, str, str]:
         finding.state,
         f"{finding.target.options.weight:g}",
         {True: "on", False: "off", None: "?"}[stats.prefix_caching],
-        f"{stats.cache_tokens:,}" if stats.cache_tokens else "?",
+        f"{tokens:,}" if (tokens := finding.target.options.cache_tokens or stats.capacity) else "?",
         _printable(finding.cards or finding.target.options.models) or "?",
     )
 
@@ -145,6 +145,8 @@ def _backend_advice(finding: Finding, settings: Settings) -> Iterator[str]:
         yield "it gives no vLLM metrics, so its cache size is a guess and some stalls go unseen."
     elif finding.stats.prefix_caching is False:
         yield "prefix caching is off, so placement gains nothing. Use --enable-prefix-caching."
+    if finding.stats and (warning := ranks_warning(finding.target.options.ranks, finding.stats)):
+        yield warning
     if finding.state == "asleep":
         yield "its engine is asleep, and gets no requests until it wakes."
 
@@ -172,6 +174,8 @@ def _settings_advice(s: Settings) -> Iterator[str]:
         yield "LBPROXY_PREFILL_BUDGET counts tokens; one this low lets prompts in one at a time."
     if 0 < s.request_timeout < s.no_backend_wait:
         yield "LBPROXY_REQUEST_TIMEOUT ends a request before LBPROXY_NO_BACKEND_WAIT does."
+    if 0 < s.request_timeout < s.policy().max_cache_wait:
+        yield "LBPROXY_REQUEST_TIMEOUT can end a request that is within LBPROXY_MAX_CACHE_WAIT."
     if 0 < s.request_timeout <= s.stall_timeout:
         yield "LBPROXY_REQUEST_TIMEOUT ends requests before LBPROXY_STALL_TIMEOUT can move them."
     if s.api_keys:

@@ -18,6 +18,8 @@ from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Waiter
 from lbproxy.routing.refusal import Refusal
 
+_PREFILLED = (Outcome.SERVED, Outcome.LEFT, Outcome.CUT, Outcome.HALTED)
+
 
 class Observer(Protocol):
     def placed(self, prompt: Prompt, booking: Booking, after: Outcome | None) -> None:
@@ -60,6 +62,7 @@ class LocalTicket(Ticket):
         dispatcher, prompt = self._dispatcher, needs.prompt
         catalog = dispatcher.fleet.catalog
         tried: Collection[Backend] = ()
+        admitted = self._prompt is not None or not needs.uses_engine
         if self._prompt is None:
             self._prompt = prompt
             dispatcher.budget.note_request()
@@ -70,7 +73,7 @@ class LocalTicket(Ticket):
         elif self._failures:
             tried = await self._failures.bar(needs)
         scheduler = dispatcher.scheduler
-        if booking := scheduler.place(prompt, tried, self._only) or (
+        if booking := scheduler.place(prompt, tried, self._only, admitted=admitted) or (
             None if needs.queues else scheduler.place_at_once(prompt, tried, self._only)
         ):
             return self._lease(booking, needs)
@@ -82,7 +85,7 @@ class LocalTicket(Ticket):
             if not answer.done():
                 answer.set_result(lease)
 
-        self._waiter = scheduler.hold(prompt, deliver, tried, self._only)
+        self._waiter = scheduler.hold(prompt, deliver, tried, self._only, admitted=admitted)
         result = await answer
         self._waiter = None
         if isinstance(result, Refusal):
@@ -107,6 +110,7 @@ class LocalTicket(Ticket):
                 self._dispatcher.fleet, self._dispatcher.budget
             )
             self._failures.add(member, outcome, needs, booking.granted_at)
+        booking.prefilled = outcome in _PREFILLED
         booking.release()
         if member.health.state is State.TRIAL:
             member.sync()

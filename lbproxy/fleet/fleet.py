@@ -37,7 +37,7 @@ class Fleet:
     ) -> None:
         self.scheduler = scheduler
         self.members: dict[Endpoint, Member] = {}
-        self.prober = Prober(pool, credentials, health_interval, self._forget, self._on_sleep)
+        self.prober = Prober(pool, credentials, health_interval, scheduler, self._on_sleep)
         self.catalog = Catalog(self.members.values(), self.prober)
         self.abandon_listeners: list[Callable[[str, bool], None]] = []
         """Each hears a backend's name, and whether to give up its begun streams as well."""
@@ -195,9 +195,6 @@ class Fleet:
     def _on_change(self, member: Member, earlier_models: Collection[str]) -> None:
         self.catalog.note(member, earlier_models)
         self.scheduler.refresh()
-
-    def _forget(self, member: Member) -> None:
-        self.scheduler.index.forget(member.backend)
 
     def _on_sleep(self, member: Member) -> None:
         """What waits on a paused engine will be served in the end, so it moves only for a gain."""

@@ -30,6 +30,7 @@ class Member:
         self.models_status: int | None = None  # Of the latest read; 0 if it had no answer.
         self.stats: EngineStats | None = None
         self.last_token = 0.0
+        self.probes_while_down = 0
         self.drained = self.leaving = self.present_at_start = False
         self.has_served = self.is_refusing = False  # The latter: its latest answer was a 4xx.
         self.tells_pauses = True  # Until `/is_paused` turns out not to exist.
@@ -43,6 +44,12 @@ class Member:
     @property
     def is_paused(self) -> bool:
         return self.on_hold or self.health.state is State.PAUSED
+
+    @property
+    def lacks_engine(self) -> bool:
+        """It is a rank that its server does not have."""
+        rank, engines = self.endpoint.rank, self.stats.engines if self.stats else None
+        return rank is not None and engines is not None and rank >= engines
 
     def sync(self) -> None:
         backend, health = self.backend, self.health
@@ -60,7 +67,7 @@ class Member:
         backend.presumed = self.present_at_start and self.models_status is None and not listed
         backend.weight, backend.easing = self.options.weight * self.ease, self.ease < 1
         backend.cache.resize(
-            self.options.cache_tokens or (self.stats or EngineStats()).cache_tokens
+            self.options.cache_tokens or (self.stats.capacity if self.stats else None)
         )
         facts = (backend.models, backend.presumed, backend.weight)
         if facts != self._synced or before is not backend.standing:
@@ -69,7 +76,7 @@ class Member:
 
     def _standing(self) -> Standing:
         standing = self.health.standing
-        if self.drained or self.on_hold or standing is Standing.OUT:
+        if self.drained or self.on_hold or self.lacks_engine or standing is Standing.OUT:
             return Standing.OUT
         if self.leaving or (standing is Standing.TRIAL and self.backend.inflight):
             return Standing.RESERVE

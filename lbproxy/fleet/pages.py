@@ -2,17 +2,21 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from lbproxy.routing.cache import Reading
+
 Cards = dict[str, dict[str, Any]]
 """Entries of `/v1/models`, by id."""
 
 _SAMPLE = re.compile(
-    rb"\n(process_start_time_seconds|vllm:(?:cache_config_info|engine_sleep_state"
+    rb"\n(process_start_time_seconds|vllm:(?:(?:cache|kv_offload)_config_info|engine_sleep_state"
     rb"|(?:prompt|generation)_tokens_total|(?:gpu_)?prefix_cache_(?:queries|hits)_total"
+    rb"|external_prefix_cache_hits_total|num_requests_(?:running|waiting)"
     rb"|request_prefill_(?:time_seconds|kv_computed_tokens)_sum))(\{.*\})? +(\S+)"
 )
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
@@ -23,14 +27,39 @@ class EngineStats:
     """None stands for a figure that the page does not give."""
 
     started_at: float | None = None
+    engines: int | None = None
+    """How many the server has, whichever of them these figures are for."""
     asleep: bool = False
     cache_tokens: int | None = None
+    offload_tokens: int | None = None
     prefix_caching: bool | None = None
     tokens: float | None = None
     cache_queries: float | None = None
     cache_hits: float | None = None
+    external_hits: float | None = None
+    running: float | None = None
+    waiting: float | None = None
     prefill_seconds: float | None = None
     prefill_tokens: float | None = None
+
+    @property
+    def capacity(self) -> int | None:
+        """An offload tier holds copies of what is on the GPU, so the two do not add up."""
+        return max(self.cache_tokens or 0, self.offload_tokens or 0) or None
+
+    @property
+    def shows_restarts(self) -> bool:
+        return self.started_at is not None or self.tokens is not None
+
+    def reading_since(self, earlier: "EngineStats") -> Reading | None:
+        if self.cache_queries is None or earlier.cache_queries is None or self.cache_hits is None:
+            return None
+        queried = self.cache_queries - earlier.cache_queries
+        found = self.cache_hits - (earlier.cache_hits or 0)
+        found += (self.external_hits or 0) - (earlier.external_hits or 0)
+        if queried < 0 or found < 0 or self.prefix_caching is False:
+            return None
+        return Reading(queried, min(found, queried), self.running or 0, self.waiting or 0)
 
     def restarted_since(self, earlier: "EngineStats") -> bool:
         if self.started_at and earlier.started_at and abs(self.started_at - earlier.started_at) > 1:
@@ -43,6 +72,9 @@ _COUNTERS = {
     "generation_tokens_total": "tokens",
     "prefix_cache_queries_total": "cache_queries",
     "prefix_cache_hits_total": "cache_hits",
+    "external_prefix_cache_hits_total": "external_hits",
+    "num_requests_running": "running",
+    "num_requests_waiting": "waiting",
     "request_prefill_time_seconds_sum": "prefill_seconds",
     "request_prefill_kv_computed_tokens_sum": "prefill_tokens",
 }
@@ -55,40 +87,64 @@ def parse_models(page: bytes) -> Cards | None:
         return None
 
 
+def ranks_warning(ranks: int | None, stats: EngineStats) -> str | None:
+    """What is amiss with a server's `?ranks=`, by the engines that its metrics show."""
+    if stats.engines is None or stats.engines == (ranks or 1):
+        return None
+    if ranks is None:
+        effect = "and spreads requests over their caches by load alone"
+    elif ranks > stats.engines:
+        effect = f"not {ranks}, so the other ranks get no requests"
+    else:
+        effect = f"of which only {ranks} get requests"
+    engines = f"{stats.engines} engines" if stats.engines > 1 else "one engine"
+    return f"it has {engines}, {effect}. Give it ?ranks={stats.engines}."
+
+
 def _named(card: Any) -> bool:
     return isinstance(card, dict) and isinstance(card.get("id"), str) and bool(card["id"])
 
 
 def parse_metrics(page: bytes, rank: int | None = None) -> EngineStats:
     """Sum the engines' figures, or take one rank's. A full parser takes 100 times as long."""
-    stats = EngineStats()
-    for raw_name, raw_labels, raw_value in _SAMPLE.findall(b"\n" + page):
-        name = raw_name.decode().removeprefix("vllm:").removeprefix("gpu_")
-        labels = dict(_LABEL.findall(raw_labels.decode(errors="replace")))
-        try:
-            value = float(raw_value)
-        except ValueError:
-            continue
-        if not math.isfinite(value):
-            continue
-        if rank is not None and labels.get("engine", str(rank)) != str(rank):
+    samples = list(_samples(page))
+    # A node of a larger deployment labels its engines from its first global rank.
+    labelled = {labels["engine"] for _, labels, _ in samples if "engine" in labels}
+    engines = sorted(labelled, key=lambda label: (len(label), label))
+    own = engines if rank is None else engines[rank : rank + 1]
+    stats = EngineStats(engines=len(engines) or None)
+    for name, labels, value in samples:
+        if "engine" in labels and labels["engine"] not in own:
             continue
         if name == "process_start_time_seconds":
             stats.started_at = value
         elif name == "engine_sleep_state":
             stats.asleep |= labels.get("sleep_state") == "awake" and value == 0
         elif name == "cache_config_info":
-            stats.cache_tokens = (stats.cache_tokens or 0) + _capacity(labels) or None
+            in_blocks = _number(labels, "block_size") * _number(labels, "num_gpu_blocks")
+            tokens = _number(labels, "kv_cache_size_tokens") or in_blocks
+            stats.cache_tokens = (stats.cache_tokens or 0) + tokens or None
             stats.prefix_caching = {"True": True, "False": False}.get(
                 labels.get("enable_prefix_caching", "")
             )
+        elif name == "kv_offload_config_info":
+            tokens = _number(labels, "cpu_kv_cache_size_tokens")
+            stats.offload_tokens = (stats.offload_tokens or 0) + tokens or None
         else:
             setattr(stats, _COUNTERS[name], (getattr(stats, _COUNTERS[name]) or 0) + value)
     return stats
 
 
-def _capacity(labels: dict[str, str]) -> int:
-    def number(name: str) -> int:
-        return int(labels[name]) if labels.get(name, "").isdecimal() else 0
+def _samples(page: bytes) -> Iterator[tuple[str, dict[str, str], float]]:
+    for name, labels, text in _SAMPLE.findall(b"\n" + page):
+        try:
+            value = float(text)
+        except ValueError:
+            continue
+        if math.isfinite(value):
+            short_name = name.decode().removeprefix("vllm:").removeprefix("gpu_")
+            yield short_name, dict(_LABEL.findall(labels.decode(errors="replace"))), value
 
-    return number("kv_cache_size_tokens") or number("block_size") * number("num_gpu_blocks")
+
+def _number(labels: dict[str, str], name: str) -> int:
+    return int(text) if (text := labels.get(name, "")).isdecimal() and len(text) < 16 else 0

@@ -12,7 +12,8 @@ import msgspec
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.pacer import Pacer
-from lbproxy.fleet.pages import EngineStats, parse_metrics, parse_models
+from lbproxy.fleet.pages import EngineStats, parse_metrics, parse_models, ranks_warning
+from lbproxy.routing.scheduler import Scheduler
 from lbproxy.upstream.pool import Exhausted, Overrun, Page, Pool, Unreachable
 
 log = logging.getLogger(__name__)
@@ -27,18 +28,18 @@ _UNSEEN = (State.STARTING, State.DOWN)
 
 
 class Prober:
-    """`on_restart` and `on_sleep` hear of what the pages reveal."""
+    """The scheduler and `on_sleep` hear of what the pages reveal."""
 
     def __init__(
         self,
         pool: Pool,
         credentials: bytes,
         interval: float,
-        on_restart: Callable[[Member], None],
+        scheduler: Scheduler,
         on_sleep: Callable[[Member], None],
     ) -> None:
         self.pool, self._credentials, self._interval = pool, credentials, interval
-        self._on_restart, self._on_sleep = on_restart, on_sleep
+        self._scheduler, self._on_sleep = scheduler, on_sleep
         self._pacer = Pacer()
         self._loop = asyncio.get_running_loop()
         self._extras: dict[tuple[Member, str], asyncio.Task[None]] = {}
@@ -102,18 +103,34 @@ class Prober:
             return None
         stats, earlier = parse_metrics(page.body, member.endpoint.rank), member.stats
         if earlier and stats.restarted_since(earlier):
-            self._on_restart(member)
-        elif earlier and stats.prefill_tokens and stats.prefill_seconds:
-            tokens = stats.prefill_tokens - (earlier.prefill_tokens or 0)
-            seconds = stats.prefill_seconds - (earlier.prefill_seconds or 0)
-            if tokens > 0 and seconds > 0:
-                member.backend.prefill.learn(tokens, seconds)
+            self._scheduler.index.forget(member.backend)
+        elif earlier:
+            self._learn(member, earlier, stats)
+        is_news = not member.endpoint.rank and stats.engines != (earlier and earlier.engines)
+        if is_news and (warning := ranks_warning(member.options.ranks, stats)):
+            log.warning("Backend %s: %s", member.endpoint.url, warning)
         member.stats = stats
         member.health.sleep_reported(stats.asleep)
         member.sync()
         if stats.asleep:
             self._on_sleep(member)
         return stats
+
+    def _learn(self, member: Member, earlier: EngineStats, stats: EngineStats) -> None:
+        tokens = (stats.prefill_tokens or 0) - (earlier.prefill_tokens or 0)
+        seconds = (stats.prefill_seconds or 0) - (earlier.prefill_seconds or 0)
+        if tokens > 0 and seconds > 0:
+            member.backend.prefill.learn(tokens, seconds)
+        if reading := stats.reading_since(earlier):
+            self._scheduler.read_cache(member.backend, reading)
+
+    async def _look_for_restart(self, member: Member, timeout: float) -> None:
+        """After an outage. Where no metric tells, one that lasted is taken for a restart."""
+        earlier = member.stats
+        if earlier and earlier.shows_restarts:
+            await self.read_metrics(member, urgent=True, timeout=timeout)
+        elif member.probes_while_down > 1:
+            self._scheduler.index.forget(member.backend)
 
     async def _keep_reading(self, member: Member, settled: asyncio.Event) -> None:
         if member.health.state is State.UP and member.models_status is None:
@@ -156,12 +173,15 @@ class Prober:
                 health.probe_failed(f"/health answers {page.status}")
             else:  # A 401 or 404 also shows that the server is there.
                 if health.state is State.DOWN:
-                    self._on_restart(member)
+                    await self._look_for_restart(member, timeout)
+                elif health.state is State.STARTING and member.endpoint.rank:  # Does it exist?
+                    await self.read_metrics(member, urgent=True, timeout=timeout)
                 at_start = health.state is State.STARTING and member.present_at_start
                 if health.state in _UNSEEN and not at_start:  # It may serve other models now.
                     await self.read_models(member, urgent=True, timeout=timeout)
                 member.tells_pauses |= health.state is State.DOWN
                 health.probe_answered(self._loop.time())
+        member.probes_while_down = member.probes_while_down + 1 if health.state is State.DOWN else 0
         member.sync()
         if member.tells_pauses and not health.misses and health.state is not State.DOWN:
             await self.read_pause(member, timeout)

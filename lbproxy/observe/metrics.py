@@ -47,6 +47,14 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     for model, tenant, depth in fleet.scheduler.queue.depths():
         depths[recorder.labels(model, tenant)] += depth
     yield _family("queue_depth", "Requests waiting in the proxy.", "model tenant", depths)
+    demand = fleet.scheduler.admission.demand([*fleet.catalog.named] or [None])
+    by_label = {model or OTHER: each for model, each in demand.items()}
+    ratios = {model: each.ratio for model, each in by_label.items()}
+    yield _family(
+        "working_set_ratio", "Live conversations' tokens over the caches'.", "model", ratios
+    )
+    waiting = {model: len(each.waiting) for model, each in by_label.items()}
+    yield _family("cache_waiting", "Requests waiting for room in a cache.", "model", waiting)
     if (peers := fleet.scheduler.peers) is not None:
         yield _family("peers", "Other replicas heard through Redis.", "", {(): peers})
     yield _family("requests_total", "Finished requests.", "route model status", recorder.requests)

@@ -73,6 +73,8 @@ class Admission:
         self.waiters: dict[Waiter, int] = {}
         """With the tokens that each would add to the working set."""
         self.overflowing: set[Backend] = set()
+        self.enabled = policy.max_cache_wait > 0
+        """A change takes effect with the backends' next readings."""
         self._policy, self._placer, self._clock, self._order = policy, placer, clock, order
         self._working_set, self._send = placer.working_set, send
         self._waiting_tokens: defaultdict[Reach, int] = defaultdict(int)
@@ -80,6 +82,10 @@ class Admission:
         self._first_asked: OrderedDict[tuple[str, int], float] = OrderedDict()
         self._entering: dict[Reach, Waiter] = {}  # Admitted, but in the queue for a free backend.
         self._timer: Timer | None = None
+
+    def review(self, backend: Backend) -> None:
+        backend.cache.overflows &= self.enabled
+        (self.overflowing.add if backend.cache.overflows else self.overflowing.discard)(backend)
 
     def governs(self, group: Group) -> bool:
         return not group.members.keys().isdisjoint(self.overflowing)

@@ -78,10 +78,9 @@ class Scheduler:
     def read_cache(self, backend: Backend, reading: Reading) -> None:
         """Learn from what a backend has counted since the last reading."""
         self.placer.working_set.expire()
-        cache, overflowing = backend.cache, self.admission.overflowing
-        cache.read(reading, backend.load, backend.prefill.seconds_for(1), self._clock.time())
-        cache.overflows = cache.overflows and self.policy.max_cache_wait > 0
-        (overflowing.add if cache.overflows else overflowing.discard)(backend)
+        seconds_per_token = backend.prefill.seconds_for(1)
+        backend.cache.read(reading, backend.load, seconds_per_token, self._clock.time())
+        self.admission.review(backend)
 
     def place(
         self,
@@ -186,6 +185,10 @@ class Scheduler:
         return candidates, self.admission.choose(prompt, candidates) or strategy.choose(
             prompt, candidates
         )
+
+    def why_wait(self, prompt: Prompt) -> str | None:
+        """Why a new request would wait for room in a cache, if it would. Changes nothing."""
+        return self.admission.obstacle(prompt, self.placer.eligible(prompt.model, (), None))
 
     def _choose(
         self, prompt: Prompt, candidates: Candidates, only: Collection[Backend] | None

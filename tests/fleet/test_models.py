@@ -75,6 +75,10 @@ async def test_each_data_parallel_rank_is_a_backend(lab):
 def test_a_real_metrics_page_is_read():
     assert parse_metrics((FIXTURES / "metrics.txt").read_bytes()) == EngineStats(
         started_at=1798177331.31,
+        engines=1,
+        external_hits=0,
+        running=2,
+        waiting=4,
         cache_tokens=23_296,
         prefix_caching=True,
         tokens=7969 + 262,
