@@ -27,9 +27,11 @@ from lbproxy.proxy.config import Config
 from lbproxy.proxy.handler import Handler
 from lbproxy.proxy.watch import Watch
 from lbproxy.routing.order import make_order
+from lbproxy.routing.prompt import DEFAULT_TENANT
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings, SettingsError
+from lbproxy.settings.reload import Reloader
 from lbproxy.site import Site
 from lbproxy.upstream.pool import Pool
 
@@ -59,23 +61,21 @@ class LocalCore:
     responsive = True
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        tenants = settings.tenants_file or {}
+        self.reloader = Reloader(settings)
+        self._weights = {DEFAULT_TENANT: 1.0}
         scheduler = Scheduler(
             settings.policy(),
             make_strategy(settings.strategy),
             asyncio.get_running_loop(),
             make_order(settings.queue_order),
-            {name: tenant.weight for name, tenant in tenants.items()},
+            self._weights,
         )
-        pool = Pool(settings.connect_timeout, settings.backend_ca_file)
-        key = bearer_line(settings.backend_api_key)
-        self.fleet = fleet = Fleet(scheduler, pool, key, settings.health_interval)
+        pool = Pool(settings.connect_timeout)
+        self.fleet = fleet = Fleet(scheduler, pool, b"", settings.health_interval)
         self.dispatcher = Dispatcher(fleet, settings.stall_timeout)
         self._discovery = Discovery(fleet, settings.backends, settings.health_interval)
         self._recorder = recorder = Recorder(
             fleet,
-            [*tenants, *filter(None, settings.api_keys.values())],
             RequestLog(settings.log_format) if settings.log_level in ("debug", "info") else None,
             _open_trace(settings),
         )
@@ -85,14 +85,25 @@ class LocalCore:
         self.page = Site(fleet, recorder, status).page
         self.ticket, self.report = self.dispatcher.ticket, self.dispatcher.report
         self._tasks: list[asyncio.Task[None]] = []
+        self._configure(settings)
+        self.reloader.listeners.append(self._configure)
+
+    def _configure(self, settings: Settings) -> None:
+        """Take over all that a reload may change."""
+        tenants, prober = settings.tenants_file or {}, self.fleet.prober
+        self._weights.clear()
+        self._weights |= {name: tenant.weight for name, tenant in tenants.items()}
+        self._recorder.tenants.update(tenants, filter(None, settings.api_keys.values()))
+        prober.present(bearer_line(settings.backend_api_key))
+        prober.pool.trust(settings.backend_ca_file)
 
     async def start(self) -> None:
         await self._discovery.start()
-        self._tasks.append(keep_running(self._history.run))
-        if self._settings.redis_url:
+        self._tasks += map(keep_running, (self._history.run, self.reloader.run))
+        if url := self.reloader.settings.redis_url:
             from lbproxy.core.replicas import Replicas  # The redis package is optional.
 
-            replicas = Replicas(self._settings.redis_url, self.fleet)
+            replicas = Replicas(url, self.fleet)
             self._tasks.append(keep_running(replicas.run))
 
     async def close(self) -> None:
@@ -122,6 +133,12 @@ class Relay:
         )
         self._pool.make_way = self.handler.server.make_way
         self.abandon, self.drain = self._watch.abandon, self.handler.drain
+
+    def configure(self, settings: Settings) -> None:
+        """Open requests keep the snapshot that they began with."""
+        self.handler.config, self.handler.server.tls = Config.of(settings), settings.server_tls()
+        self._pool.trust(settings.backend_ca_file)
+        self._settings = settings
 
     async def start(self) -> None:
         self._watching = keep_running(self._watch.run)

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+REWRITE_SECONDS = 0.1  # A file that is rewritten in place is empty or cut short for a moment.
+
 
 def read_text(path: Path) -> str:
     """Return UTF-8 or UTF-16 text with `\\n` line ends. A stray byte becomes U+FFFD."""

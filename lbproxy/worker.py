@@ -18,6 +18,7 @@ async def work(settings: Settings, listener: socket.socket, link: socket.socket)
     core = RemoteCore()
     relay = Relay(settings, listener, core)
     core.abandon_listeners.append(relay.abandon)
+    core.setup_listeners.append(lambda setup: relay.configure(pickle.loads(setup)))
 
     async def drain(order: Drain) -> None:
         await relay.drain(order.notice, order.timeout)
@@ -35,7 +36,7 @@ async def work(settings: Settings, listener: socket.socket, link: socket.socket)
 
 def main() -> None:
     # A terminal or a supervisor may signal the whole group; the parent says when to stop.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     settings = pickle.load(sys.stdin.buffer)
     prepare_process(settings)

@@ -209,6 +209,9 @@ def test_a_bad_line_in_a_backend_file_is_named(tmp_path):
         ("version = 2", "reads only version = 1"),
         ("[tenants.a]\nwieght = 2", "tenants.a: 'wieght' is none of weight, best_priority"),
         ("[tenant.a]", "FILE: 'tenant' is none of version, tenants"),
+        ("[tenants.a]\ntokens_per_minute = 200.000", "thousands separator"),
+        ("[tenants.a]\nrequests_per_minute = 0", "greater than 0"),
+        ('[tenants.a]\nmodels = "llama"', "tenants.a.models: should be a valid list"),
         ("[tenants.a]\nweight = 0", "tenants.a.weight"),
         ("[tenants.a]\nweight = 1,5", "line 2"),
     ],
@@ -229,3 +232,33 @@ def test_a_version_1_tenants_file_is_read(tmp_path, number):
         "a": (2.5, -3),
         "b": (1, 0),
     }
+
+
+def aliases(tmp_path, text):
+    (tmp_path / "models").write_text(f"version = 1\n[aliases]\n{text}")
+    return Settings.from_values({"models_file": tmp_path / "models"}).models_file
+
+
+def test_a_models_file_gives_shares_of_real_models(tmp_path):
+    text = 'a = { a = 3, "b/1.5" = 1, c = 0 }\nd = "a"\ne = { d = "50%", f = 50.0 }'
+    canary = {"a": 0.75, "b/1.5": 0.25, "c": 0}
+    halved = {"a": 0.375, "b/1.5": 0.125, "c": 0, "f": 0.5}
+    assert aliases(tmp_path, text) == {"a": canary, "d": canary, "e": halved}
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ('gpt-3.5 = "a"', "aliases.gpt-3: .* a name with a dot needs quotes"),
+        ("a = { llama-3.1 = 95, b = 5 }", "aliases.a: .* a name with a dot needs quotes"),
+        ("a = { b = -5 }", "a share is a number, 0 or more"),
+        ("a = { b = 0 }", "no share is above 0"),
+        ('a = ["b"]', 'expected "model" or'),
+        ('a = "b "', "stray space"),
+        ('a = "b"\nb = "a"', "in a circle"),
+        ("[alias]", "'alias' is none of version, aliases"),
+    ],
+)
+def test_a_bad_models_file_is_refused_with_its_cause(tmp_path, text, fault):
+    with pytest.raises(SettingsError, match=fault):
+        aliases(tmp_path, text)

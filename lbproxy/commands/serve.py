@@ -45,6 +45,7 @@ async def serve(
     port = listeners[0].getsockname()[1]
     url = Endpoint(settings.host.strip("[]"), port, settings.tls_cert_file is not None).url
     core = LocalCore(settings)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, core.reloader.read_now)
     front = _front(settings, core, listeners)
     core.fleet.abandon_listeners.append(front.abandon)
     await core.start()
@@ -85,6 +86,10 @@ def _listen(settings: Settings) -> list[socket.socket]:
 
 def _front(settings: Settings, core: LocalCore, listeners: list[socket.socket]) -> Relay | Workers:
     if settings.workers == 1:
-        return Relay(settings, listeners[0], core)
+        relay = Relay(settings, listeners[0], core)
+        core.reloader.listeners.append(relay.configure)
+        return relay
     command = [sys.executable, "-P", "-m", "lbproxy.worker"]
-    return Workers(command, pickle.dumps(settings), listeners, core)
+    workers = Workers(command, pickle.dumps(settings), listeners, core)
+    core.reloader.listeners.append(lambda fresh: workers.configure(pickle.dumps(fresh)))
+    return workers

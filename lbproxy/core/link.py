@@ -89,6 +89,10 @@ class Abandon(Message):
     begun_too: bool
 
 
+class Configure(Message):
+    setup: bytes
+
+
 class Drain(Message):
     notice: float
     timeout: float

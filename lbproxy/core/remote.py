@@ -26,6 +26,7 @@ class RemoteCore:
         self.link = Link(self._receive)
         self.abandon_listeners: list[Callable[[str, bool], None]] = []
         self.drain_listeners: list[Callable[[link.Drain], None]] = []
+        self.setup_listeners: list[Callable[[bytes], None]] = []
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._ids = count()
         self._loop = asyncio.get_running_loop()
@@ -64,6 +65,9 @@ class RemoteCore:
             case link.Abandon():
                 for listener in self.abandon_listeners:
                     listener(message.backend, message.begun_too)
+            case link.Configure():
+                for configure in self.setup_listeners:
+                    configure(message.setup)
             case link.Drain():
                 for drain in self.drain_listeners:
                     drain(message)

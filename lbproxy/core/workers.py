@@ -50,6 +50,11 @@ class Workers:
         for host in self._hosts.values():
             host.link.send(link.Abandon(backend, begun_too))
 
+    def configure(self, setup: bytes) -> None:
+        self._setup = setup
+        for host in self._hosts.values():
+            host.link.send(link.Configure(setup))
+
     async def drain(self, notice: float, timeout: float) -> None:
         self._drain = link.Drain(notice, timeout)
         for host in self._hosts.values():

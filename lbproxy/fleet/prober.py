@@ -44,6 +44,9 @@ class Prober:
         self._loop = asyncio.get_running_loop()
         self._extras: dict[tuple[Member, str], asyncio.Task[None]] = {}
 
+    def present(self, credentials: bytes) -> None:
+        self._credentials = credentials
+
     async def follow(self, member: Member, settled: asyncio.Event) -> None:
         """Keep the member current until cancelled. `settled` is set once it has been looked at."""
         await self._probe(member)

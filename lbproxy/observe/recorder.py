@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lbproxy.core.contract import Outcome, Record
@@ -43,14 +43,8 @@ class Tally:
 
 
 class Recorder:
-    def __init__(
-        self,
-        fleet: Fleet,
-        tenants: Collection[str],
-        log: RequestLog | None,
-        trace: TraceLog | None,
-    ) -> None:
-        self._named, self._tenants = fleet.catalog.named, {DEFAULT_TENANT, *tenants}
+    def __init__(self, fleet: Fleet, log: RequestLog | None, trace: TraceLog | None) -> None:
+        self._named, self.tenants = fleet.catalog.named, {DEFAULT_TENANT}
         self._log, self._trace = log, trace
         fleet.catalog.unload_listeners.append(self.forget)
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
@@ -67,7 +61,7 @@ class Recorder:
     def labels(self, model: str | None, tenant: str) -> tuple[str, str]:
         """Clients can make up names without end, so only known ones become labels."""
         known = model is not None and model in self._named
-        return str(model) if known else OTHER, tenant if tenant in self._tenants else OTHER
+        return str(model) if known else OTHER, tenant if tenant in self.tenants else OTHER
 
     def placed(self, prompt: Prompt, booking: Booking, after: Outcome | None) -> None:
         self.decisions[booking.reason] += 1

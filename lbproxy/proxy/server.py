@@ -62,6 +62,10 @@ class Server(web.Server):
         return ClientConnection(self)
 
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self.tls = tls
+        """For the next connection. A listener cannot change its own, but a handshake can."""
+        if tls:
+            tls.sni_callback = lambda connection, *_: setattr(connection, "context", self.tls)
         self._listening = await self._loop.create_server(
             self,
             sock=listener,

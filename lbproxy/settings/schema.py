@@ -5,18 +5,32 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, FilePath, PlainValidator, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FilePath,
+    PlainValidator,
+    ValidationError,
+)
 
 from lbproxy.fleet.sources.addresses import Source
 from lbproxy.routing.order import ORDERS
 from lbproxy.routing.policy import Policy
+from lbproxy.routing.prompt import DEFAULT_TENANT
 from lbproxy.routing.strategies import ADAPTIVE_LOAD_SLACK, CACHE_BLIND, STRATEGIES
 from lbproxy.settings import values
+from lbproxy.settings.aliases import Shares, read_aliases
 from lbproxy.settings.tenants import Tenant, read_tenants
+from lbproxy.settings.tls import Identity
 from lbproxy.textfile import read_text
 
 PREFIX = "LBPROXY_"
 SECRETS = ("api_keys", "backend_api_key", "admin_key", "redis_url")
+# In the order of a reload: a new tenant's limits must hold before its key does.
+_FOLLOWED = ("models", "tenants", *SECRETS, "backend_ca", "tls_cert", "tls_key")
+_UNLIMITED = Tenant()
 
 Seconds = Annotated[float, BeforeValidator(values.duration)]
 Bytes = Annotated[int, BeforeValidator(values.size)]
@@ -36,7 +50,9 @@ def _setting(default: Any, meaning: str, shown: str | None = None, **limits: Any
     return Field(default, description=meaning, title=shown or str(default), **limits)
 
 
-class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
     backends: Annotated[tuple[Source, ...], PlainValidator(values.sources)] = _setting(
         (),
         "Backends or their sources, separated by commas, spaces or newlines, or as a JSON array.",
@@ -86,7 +102,10 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         "first-come", "The order within a tenant. Also `shortest-first` or `package.module:Class`."
     )
     tenants_file: Annotated[dict[str, Tenant] | None, PlainValidator(read_tenants)] = _setting(
-        None, "A TOML file of tenants' weights and the best priority each may claim.", "none"
+        None, "A TOML file of tenants' weights, priorities, limits and models.", "none"
+    )
+    models_file: Annotated[dict[str, Shares] | None, PlainValidator(read_aliases)] = _setting(
+        None, "A TOML file of aliases: other names for a model, or for shares of several.", "none"
     )
     no_backend_wait: Seconds = _setting(
         0, "How long a request waits while no backend is up. Above 0, `/ready` needs no backend."
@@ -130,7 +149,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         "none",
         repr=False,
     )
-    backend_ca_file: Annotated[Path | None, PlainValidator(values.ca_file)] = _setting(
+    backend_ca_file: Annotated[str | None, PlainValidator(values.ca_file)] = _setting(
         None, "A private CA to trust for `https://` backends, beside the system's.", "none"
     )
     tls_cert_file: FilePath | None = _setting(None, "Serve HTTPS with this PEM chain.", "none")
@@ -158,10 +177,14 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         "text", "Or `json`."
     )
 
+    _files: dict[str, Path] = {}
+    _identity: Identity | None = None
+
     @classmethod
     def from_values(cls, given: Mapping[str, Any]) -> Self:
         """Validate values given by field name, whatever the environment holds."""
         given, faults = dict(given), []
+        files = {n: Path(given[n]) for each in _FOLLOWED if given.get(n := f"{each}_file")}
         for name in SECRETS:
             try:
                 if path := given.pop(f"{name}_file", None):
@@ -170,6 +193,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
                 faults.append(f"{PREFIX}{name.upper()}_FILE: {error}")
         try:
             settings = cls(**given)
+            settings._files = files
             faults += settings._conflicts()
         except ValidationError as error:
             faults += [line for each in error.errors() for line in _faults(each)]
@@ -184,17 +208,30 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         if self.tls_key_file and not self.tls_cert_file:
             faults.append(f"{PREFIX}TLS_KEY_FILE: needs {PREFIX}TLS_CERT_FILE")
         try:
-            self.server_tls()
+            if self.tls_cert_file:
+                self._identity = Identity.read(self.tls_cert_file, self.tls_key_file)
         except OSError as error:
             faults.append(f"{PREFIX}TLS_CERT_FILE: cannot load it with its key: {error}")
         return faults
 
+    @property
+    def files(self) -> dict[str, Path]:
+        """The files that are followed as they change, by the name of their setting."""
+        return self._files
+
+    def reread(self, files: Mapping[str, Path]) -> Self:
+        """Return a copy with what these files hold now. Raises `SettingsError`."""
+        fresh = self.from_values(files)
+        settings = self.model_copy(update={n: getattr(fresh, n) for n in fresh.model_fields_set})
+        settings._identity = fresh._identity or self._identity
+        return settings
+
     def server_tls(self) -> ssl.SSLContext | None:
-        if self.tls_cert_file is None:
-            return None
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        context.load_cert_chain(self.tls_cert_file, self.tls_key_file, password="")
-        return context
+        return self._identity.context() if self._identity else None
+
+    def tenant(self, name: str) -> Tenant:
+        tenants = self.tenants_file or {}
+        return tenants.get(name) or tenants.get(DEFAULT_TENANT) or _UNLIMITED
 
     def policy(self) -> Policy:
         default_slack = ADAPTIVE_LOAD_SLACK if self.strategy == "adaptive" else 0

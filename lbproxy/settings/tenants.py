@@ -1,47 +1,27 @@
-"""The tenants file. docs/queueing.md describes the format."""
+"""The tenants file. docs/tenants.md describes the format."""
 
-import tomllib
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from lbproxy.textfile import read_text
+from lbproxy.settings import values
+from lbproxy.settings.tables import Document, Table, model_name
 
-FORMAT_VERSION = 1
-
-
-class _Table(BaseModel, frozen=True, allow_inf_nan=False):
-    @model_validator(mode="before")
-    @classmethod
-    def _only_known_keys(cls, table: Any) -> Any:
-        if isinstance(table, dict) and (unknown := table.keys() - cls.model_fields.keys()):
-            raise ValueError(f"{min(unknown)!r} is none of {', '.join(cls.model_fields)}")
-        return table
+_PerMinute = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(values.count)]
+_Models = list[Annotated[str, AfterValidator(model_name)]]
 
 
-class Tenant(_Table, frozen=True):
-    weight: float = Field(1, gt=0)
-    best_priority: int = Field(0, ge=-(2**31), lt=2**31)
+class Tenant(Table, frozen=True):
+    weight: float = Field(default=1, gt=0)
+    best_priority: int = Field(default=0, ge=-(2**31), lt=2**31)
+    requests_per_minute: _PerMinute | None = None
+    tokens_per_minute: _PerMinute | None = None
+    models: _Models | None = None
 
 
-class _TenantsFile(_Table, frozen=True):
-    version: int = FORMAT_VERSION
-    tenants: dict[str, Tenant] = {}
+class _TenantsFile(Document, frozen=True):
+    tenants: dict[str, Tenant] = Field(default={})
 
 
-def read_tenants(value: Any) -> dict[str, Tenant]:
-    try:
-        # Text pasted from a web page or a word processor brings these spaces and quotes.
-        text = read_text(Path(value)).translate(str.maketrans("\xa0\u201c\u201d", ' ""'))
-        document = tomllib.loads(text)
-        if str(document.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-            raise ValueError(f"this lbproxy reads only version = {FORMAT_VERSION}")
-        return _TenantsFile.model_validate(document).tenants
-    except OSError as error:
-        raise ValueError(f"cannot read it: {error.strerror}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"not valid TOML: {error}") from None
-    except ValidationError as error:
-        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
-        raise ValueError("; ".join(faults).replace("value error, ", "").lstrip(": ")) from None
+def read_tenants(path: Any) -> dict[str, Tenant]:
+    return _TenantsFile.read(path).tenants

@@ -14,6 +14,7 @@ from lbproxy.fleet.sources.addresses import (
     split_list,
 )
 from lbproxy.routing.plugins import load_class
+from lbproxy.textfile import read_text
 
 _QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -157,9 +158,11 @@ def redis_url(value: Any) -> str:
     return str(value)
 
 
-def ca_file(value: Any) -> Path:
+def ca_file(value: Any) -> str:
+    """Return the certificates themselves, so that a later fault in the file does no harm."""
     try:
-        ssl.create_default_context(cafile=value)
-    except OSError as error:
+        pem = read_text(Path(value)).encode("ascii", "ignore").decode()  # Bundles have comments.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (OSError, ValueError) as error:
         raise ValueError(f"cannot load certificates: {error}") from None
-    return Path(value)
+    return pem

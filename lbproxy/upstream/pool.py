@@ -5,7 +5,6 @@ import errno
 import ssl
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from lbproxy.upstream.connection import Connection, Headers
@@ -87,11 +86,11 @@ class Origin:
 
 
 class Pool:
-    def __init__(self, connect_timeout: float, ca_file: Path | None = None) -> None:
+    def __init__(self, connect_timeout: float, private_ca: str | None = None) -> None:
         self.connect_timeout, self.outbox = connect_timeout, Outbox()
         self.make_way: Callable[[], bool] = lambda: False
         """Frees some descriptors, if it can."""
-        self._ca_file = ca_file
+        self._private_ca = private_ca
         self._tls: ssl.SSLContext | None = None
         self._origins: dict[Endpoint, Origin] = {}
         self._sweeper: asyncio.TimerHandle | None = None
@@ -103,11 +102,16 @@ class Pool:
                 self._sweep_later()
         return origin
 
+    def trust(self, private_ca: str | None) -> None:
+        """From the next connection on."""
+        if private_ca != self._private_ca:
+            self._private_ca, self._tls = private_ca, None
+
     def tls_context(self) -> ssl.SSLContext:
         if self._tls is None:
             self._tls = ssl.create_default_context()
-            if self._ca_file:
-                self._tls.load_verify_locations(self._ca_file)
+            if self._private_ca:
+                self._tls.load_verify_locations(cadata=self._private_ca)
                 self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Few private CAs pass it.
         return self._tls
 

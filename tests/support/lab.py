@@ -129,6 +129,7 @@ class Lab:
         core = LocalCore(settings)
         relay = Relay(settings, listener, core)
         core.fleet.abandon_listeners.append(relay.abandon)
+        core.reloader.listeners.append(relay.configure)
         await core.start()
         self._stack.push_async_callback(core.close)
         await relay.start()

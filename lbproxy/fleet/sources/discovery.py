@@ -20,11 +20,11 @@ from lbproxy.fleet.sources.addresses import (
     read_backend_file,
 )
 from lbproxy.fleet.sources.kubernetes import Refused, watch_kubernetes
+from lbproxy.textfile import REWRITE_SECONDS
 
 log = logging.getLogger(__name__)
 
 FIRST_LIST_SECONDS = 3.0
-_REWRITE_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 30
 
 
@@ -142,8 +142,7 @@ async def _watch_file(source: FileSource, interval: float) -> AsyncIterator[list
     while True:
         content = await asyncio.to_thread(source.path.read_bytes)
         if content != known:
-            # A file that is being rewritten in place is empty or cut short for a moment.
-            await asyncio.sleep(_REWRITE_SECONDS)
+            await asyncio.sleep(REWRITE_SECONDS)
             targets = await asyncio.to_thread(read_backend_file, source)
             if content != await asyncio.to_thread(source.path.read_bytes):
                 continue
