@@ -9,9 +9,12 @@ import gc
 import resource
 import socket
 import sys
+from typing import Any
 
 from lbproxy.background import keep_running
-from lbproxy.core.contract import Core
+from lbproxy.core.accounts import Accounts
+from lbproxy.core.contract import Admit, Core, ModelsOfResponse, Question
+from lbproxy.core.limits import Limits, Rates
 from lbproxy.core.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.discovery import Discovery
@@ -79,10 +82,11 @@ class LocalCore:
             RequestLog(settings.log_format) if settings.log_level in ("debug", "info") else None,
             _open_trace(settings),
         )
-        self.dispatcher.observers.append(recorder)
+        self.limits = Limits(asyncio.get_running_loop().time)
+        self.dispatcher.observers += (Accounts(self.limits), recorder)
         self._history = History(fleet, recorder)
         status = Status(fleet, recorder, self._history, settings.strategy)
-        self.page = Site(fleet, recorder, status).page
+        self.page = Site(fleet, recorder, status, self.reloader).page
         self.ticket, self.report = self.dispatcher.ticket, self.dispatcher.report
         self._tasks: list[asyncio.Task[None]] = []
         self._configure(settings)
@@ -93,9 +97,20 @@ class LocalCore:
         tenants, prober = settings.tenants_file or {}, self.fleet.prober
         self._weights.clear()
         self._weights |= {name: tenant.weight for name, tenant in tenants.items()}
-        self._recorder.tenants.update(tenants, filter(None, settings.api_keys.values()))
+        terms = {n: settings.tenant(n) for n in (*tenants, *settings.api_keys.values()) if n}
+        self._recorder.tenants.update(terms)
+        self.limits.configure(
+            {name: Rates(t.requests_per_minute, t.tokens_per_minute) for name, t in terms.items()}
+        )
         prober.present(bearer_line(settings.backend_api_key))
         prober.pool.trust(settings.backend_ca_file)
+
+    async def ask(self, question: Question) -> Any:
+        match question:
+            case Admit(tenant, tokens):
+                return self.limits.admit(tenant, tokens)
+            case ModelsOfResponse(stored_id, tenant, credentials):
+                return await self.dispatcher.stored.models(stored_id, tenant, credentials)
 
     async def start(self) -> None:
         await self._discovery.start()

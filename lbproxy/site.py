@@ -11,7 +11,9 @@ from lbproxy.fleet.fleet import Fleet
 from lbproxy.observe.metrics import CONTENT_TYPE, render_metrics
 from lbproxy.observe.recorder import Recorder
 from lbproxy.observe.status import Status
+from lbproxy.proxy.listing import cards_for
 from lbproxy.routing.refusal import no_backend
+from lbproxy.settings.reload import Reloader
 
 _DASHBOARD_HEADERS = {
     "Content-Type": "text/html; charset=utf-8",
@@ -21,7 +23,10 @@ _DASHBOARD_HEADERS = {
 
 
 class Site:
-    def __init__(self, fleet: Fleet, recorder: Recorder, status: Status) -> None:
+    def __init__(
+        self, fleet: Fleet, recorder: Recorder, status: Status, reloader: Reloader
+    ) -> None:
+        self._reloader = reloader
         self._fleet, self._recorder, self._status = fleet, recorder, status
 
     async def page(self, request: PageRequest) -> PageReply:
@@ -37,6 +42,7 @@ class Site:
                 return PageReply(page, headers={"Content-Type": CONTENT_TYPE})
             case "/v1/models" | "/v1/models/{id}":
                 cards = await fleet.catalog.cards(request.credentials)
+                cards = cards_for(request.tenant, cards, self._reloader.settings)
                 if not (model := request.path[len("/v1/models/") :]):
                     return _json({"object": "list", "data": [cards[id] for id in sorted(cards)]})
                 if model not in cards:

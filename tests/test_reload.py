@@ -107,7 +107,7 @@ async def test_a_bad_file_keeps_the_last_good_one_and_stops_no_other(
     await until(admits_chief)
     assert [(await proxy.post(**key(each))).status for each in ("", "one")] == [401, 404]
     (warning,) = (line for line in caplog.messages if "last good" in line)
-    assert f"LBPROXY_{name.upper()}_FILE" in warning
+    assert str(tmp_path / name) in warning
 
 
 async def test_a_signal_has_the_backends_key_and_ca_read_at_once(lab, tmp_path):

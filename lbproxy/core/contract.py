@@ -1,13 +1,13 @@
 """All that passes between a request's handler and the shared state.
 
-It is plain data, two awaited calls and one-way reports, so the two sides can be in one process or
+It is plain data, a few awaited calls and one-way reports, so the two sides can be in one process or
 in two.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from enum import Enum
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import msgspec
 
@@ -93,6 +93,23 @@ class Record(msgspec.Struct, gc=False, array_like=True):
     stored_id: str | None = None
     resumes: tuple[str, ...] = ()
     """What came of each cut."""
+    asked: Prompt | None = None
+    """Names the model and tenant of a request that is refused before it looks for a backend."""
+    alias: str | None = None
+    read_id: str | None = None
+    """The stored response that it reads or cancels, whose usage is not this request's."""
+    uncached: int = 0
+    """The prompt tokens that the backend was expected to lack."""
+    charged: int = 0
+    """The tokens taken from its tenant's allowance on entry."""
+    billed: bool = False
+    estimated: Usage | None = None
+    """The part of `usage` that no backend reported."""
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it failed after a status that said all was well."""
+        return self.status == 200 and self.error is not None and self.error != "client_left"
 
 
 class PageRequest(msgspec.Struct, array_like=True):
@@ -103,6 +120,7 @@ class PageRequest(msgspec.Struct, array_like=True):
     body: bytes = b""
     credentials: bytes = b""
     prompt: Prompt | None = None
+    tenant: str = ""
 
 
 class PageReply(msgspec.Struct, array_like=True):
@@ -111,6 +129,24 @@ class PageReply(msgspec.Struct, array_like=True):
     headers: dict[str, str] = msgspec.field(
         default_factory=lambda: {"Content-Type": "application/json"}
     )
+
+
+class Admit(msgspec.Struct, gc=False, array_like=True, tag=True):
+    """Charges a request to its tenant. Answered with the `x-ratelimit-` headers, or a 429."""
+
+    tenant: str
+    tokens: int
+
+
+class ModelsOfResponse(msgspec.Struct, array_like=True, tag=True):
+    """Answered with the models that can continue a stored response, as lists, the best first."""
+
+    stored_id: str
+    tenant: str
+    credentials: bytes
+
+
+Question = Admit | ModelsOfResponse
 
 
 class Lease:
@@ -171,6 +207,9 @@ class Core(Protocol):
     def ticket(self, record: Record) -> Ticket: ...
 
     async def page(self, request: PageRequest) -> PageReply:
+        """Raises `Refusal`."""
+
+    async def ask(self, question: Question) -> Any:
         """Raises `Refusal`."""
 
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:

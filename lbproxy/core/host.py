@@ -47,7 +47,7 @@ class Host:
                 self._tickets[message.id].first_token(message.lease)
             case link.Report():
                 self._core.report(message.activity, self._number)
-            case link.GetPage():
+            case link.GetPage() | link.Ask():
                 self._unanswered[message.id] = self._loop.create_task(self._answer(message))
             case link.Listening():
                 self.serving = True
@@ -62,17 +62,21 @@ class Host:
         ticket.record = record
         ticket.close()
 
-    async def _answer(self, message: link.Acquire | link.GetPage) -> None:
+    async def _answer(self, message: link.Acquire | link.GetPage | link.Ask) -> None:
         answer: Message
         try:
             if isinstance(message, link.Acquire):
                 lease = await self._tickets[message.id].acquire(message.needs)
                 terms = (lease.number, lease.endpoint, lease.reason, lease.uncached)
                 answer = link.Leased(message.id, *terms)
+            elif isinstance(message, link.Ask):
+                answer = link.Told(message.id, await self._core.ask(message.question))
             else:
                 answer = link.Page(message.id, await self._core.page(message.request))
         except Refusal as refusal:
-            answer = link.Denied(message.id, refusal.status, refusal.code, refusal.message)
+            answer = link.Denied(
+                message.id, refusal.status, refusal.code, refusal.message, refusal.headers
+            )
         except Exception:  # Unanswered, the worker's client would wait for ever.
             log.exception("Cannot answer a worker")
             answer = link.Denied(message.id, 500, "internal_error", "The proxy failed.")

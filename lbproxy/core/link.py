@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import msgspec
 
-from lbproxy.core.contract import Needs, Outcome, PageReply, PageRequest, Record, Usage
+from lbproxy.core.contract import Needs, Outcome, PageReply, PageRequest, Question, Record, Usage
 from lbproxy.fleet.stalls import Activity
 from lbproxy.upstream.endpoint import Endpoint
 
@@ -64,6 +64,16 @@ class GetPage(Message):
     request: PageRequest
 
 
+class Ask(Message):
+    id: int
+    question: Question
+
+
+class Told(Message):
+    id: int
+    answer: Any
+
+
 class Leased(Message):
     id: int
     lease: int
@@ -82,6 +92,7 @@ class Denied(Message):
     status: int
     code: str
     message: str
+    headers: dict[str, str] | None = None
 
 
 class Abandon(Message):

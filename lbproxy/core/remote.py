@@ -12,6 +12,7 @@ from lbproxy.core.contract import (
     Outcome,
     PageReply,
     PageRequest,
+    Question,
     Record,
     Ticket,
     Usage,
@@ -45,7 +46,10 @@ class RemoteCore:
         page: link.Page = await self.request(link.GetPage(next(self._ids), request))
         return page.reply
 
-    async def request(self, message: link.Acquire | link.GetPage) -> Any:
+    async def ask(self, question: Question) -> Any:
+        return (await self.request(link.Ask(next(self._ids), question))).answer
+
+    async def request(self, message: link.Acquire | link.GetPage | link.Ask) -> Any:
         self._answers[message.id] = answer = self._loop.create_future()
         self.link.send(message)
         try:
@@ -53,12 +57,12 @@ class RemoteCore:
         finally:
             del self._answers[message.id]
         if isinstance(result, link.Denied):
-            raise Refusal(result.status, result.code, result.message)
+            raise Refusal(result.status, result.code, result.message, result.headers)
         return result
 
     def _receive(self, message: Message) -> None:
         match message:
-            case link.Leased() | link.Page() | link.Denied():
+            case link.Leased() | link.Page() | link.Told() | link.Denied():
                 # If the client has left, the ticket's `Close` is on its way and will free a lease.
                 if (answer := self._answers.get(message.id)) and not answer.done():
                     answer.set_result(message)

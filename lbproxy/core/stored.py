@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from typing import NamedTuple
 from urllib.parse import quote
 
 from lbproxy.fleet.fleet import Fleet
@@ -9,6 +10,7 @@ from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.survey import survey
 from lbproxy.routing.backend import Standing
+from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.refusal import Refusal, no_backend
 
 MAX_REMEMBERED = 100_000
@@ -19,26 +21,48 @@ MAX_SEARCHES = 256
 MAX_OPEN_QUESTIONS = 32
 
 
+class _Known(NamedTuple):
+    backend: str
+    tenant: str | None = None
+    """None, like the model, for a response that was found by asking."""
+    model: str | None = None
+
+
+_UNKNOWN = _Known("")
+
+
 class StoredResponses:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._loop = asyncio.get_running_loop()
-        self._holders: OrderedDict[str, str] = OrderedDict()
+        self._holders: OrderedDict[str, _Known] = OrderedDict()
         self._misses: OrderedDict[str, tuple[float, int]] = OrderedDict()
         """Until when each miss holds, and how many servers could be asked."""
         self._searches: dict[tuple[str, bytes], asyncio.Task[None]] = {}
         self._questions = asyncio.Semaphore(MAX_OPEN_QUESTIONS)
 
-    def remember(self, response_id: str, backend: str) -> None:
-        self._holders[response_id] = backend
+    def remember(self, response_id: str, backend: str, maker: Prompt | None = None) -> None:
+        known = _Known(backend, maker.tenant, maker.model) if maker else _Known(backend)
+        if (earlier := self._holders.get(response_id, known)).tenant not in (None, known.tenant):
+            # Callers can choose ids. Naming another tenant's must not make it theirs.
+            known = earlier if maker else earlier._replace(backend=backend)
+        self._holders[response_id] = known
         self._holders.move_to_end(response_id)
         if len(self._holders) > MAX_REMEMBERED:
             self._holders.popitem(last=False)
 
-    async def holder(self, response_id: str, credentials: bytes) -> Member | None:
+    async def models(self, response_id: str, tenant: str, credentials: bytes) -> list[list[str]]:
+        """The model that made it, if known; then all those of its holder."""
+        holder = await self.holder(response_id, tenant, credentials)
+        maker = self._holders.get(response_id, _UNKNOWN).model
+        return [[maker] if maker else [], [*(holder.backend.models or ())] if holder else []]
+
+    async def holder(self, response_id: str, tenant: str, credentials: bytes) -> Member | None:
         """None if nobody could say, as when the key is wrong: any backend's answer will do."""
         if len(response_id) > MAX_ID_LENGTH:
             return None
+        if self._holders.get(response_id, _UNKNOWN).tenant not in (None, tenant):
+            raise not_stored(response_id)
         if not self._known_holder(response_id) and not self._is_missing(response_id):
             if len(self._fleet.members) <= 1:
                 return None
@@ -53,12 +77,11 @@ class StoredResponses:
                 raise no_backend()
             return member
         if self._is_missing(response_id):
-            message = f"Response with id '{response_id}' not found."
-            raise Refusal(404, "response_not_found", message)
+            raise not_stored(response_id)
         return None
 
     def _known_holder(self, response_id: str) -> Member | None:
-        member = self._fleet.by_name.get(self._holders.get(response_id, ""))
+        member = self._fleet.by_name.get(self._holders.get(response_id, _UNKNOWN).backend)
         return member if member and member.endpoint in self._fleet.members else None
 
     def _is_missing(self, response_id: str) -> bool:
@@ -89,3 +112,7 @@ class StoredResponses:
             self._misses[response_id] = (self._loop.time() + MISS_SECONDS, denials)
             if len(self._misses) > MAX_REMEMBERED:
                 self._misses.popitem(last=False)
+
+
+def not_stored(response_id: str) -> Refusal:
+    return Refusal(404, "response_not_found", f"Response with id '{response_id}' not found.")

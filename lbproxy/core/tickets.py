@@ -124,15 +124,17 @@ class LocalTicket(Ticket):
             self.release(next(iter(self._leases)), Outcome.LEFT, None)
         if self._failures:
             self._failures.settle(served=False)
-        if record.stored_id and record.backend:
-            dispatcher.stored.remember(record.stored_id, record.backend)
+        if record.stored_id and record.backend and self._prompt:
+            dispatcher.stored.remember(record.stored_id, record.backend, self._prompt)
         if record.route:
             for observer in dispatcher.observers:
-                observer.finished(self._prompt, record)
+                observer.finished(self._prompt or record.asked, record)
 
     async def _look_up(self, needs: Needs) -> None:
         stored, catalog = self._dispatcher.stored, self._dispatcher.fleet.catalog
-        if needs.stored_id and (holder := await stored.holder(needs.stored_id, needs.credentials)):
+        if needs.stored_id and (
+            holder := await stored.holder(needs.stored_id, needs.prompt.tenant, needs.credentials)
+        ):
             self._only = [holder.backend]
         elif needs.lacks_model:
             catalog.require_single_base()

@@ -112,6 +112,10 @@ def _as_text(now: str, prompt: Prompt | None, r: Record) -> str:
             line += f" cached_tokens={usage.cached}"
         if usage.output is not None:
             line += f" output_tokens={usage.output}"
+    if r.estimated:
+        line += " estimated=true"
+    if r.alias:
+        line += f" alias={_quoted(r.alias)}"
     if r.attempts > 1:
         line += f" attempts={r.attempts}"
     return f"{line} error={r.error}\n" if r.error else line + "\n"
@@ -134,6 +138,8 @@ def _as_json(now: str, prompt: Prompt | None, r: Record) -> str:
         "prompt_tokens": r.usage and r.usage.prompt,
         "cached_tokens": r.usage and r.usage.cached,
         "output_tokens": r.usage and r.usage.output,
+        "estimated": r.estimated is not None,
+        "alias": r.alias,
         "attempts": r.attempts,
         "error": r.error,
     }

@@ -63,14 +63,31 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     yield _family("retries_total", "Moves to another backend.", "cause", recorder.retries)
     lost = {(): STDERR.dropped_lines}
     yield _family("log_lines_dropped_total", "Lines that stderr did not take in time.", "", lost)
-    for position, kind in enumerate(("prompt", "cached", "output")):
-        tokens = {labels: counts[position] for labels, counts in recorder.tokens.items()}
-        meaning = f"{kind.title()} tokens, as answers report them."
-        yield _family(f"{kind}_tokens_total", meaning, "model tenant", tokens)
+    # An alert on a rate would miss the failures that make a series appear.
+    broken = dict.fromkeys(fleet.catalog.named, 0) | recorder.broken
+    yield _family("broken_answers_total", "Failures after a status of 200.", "model", broken)
+    aliased = recorder.alias_requests
+    yield _family("alias_requests_total", "Requests for an alias.", "alias model", aliased)
+    yield from _tenant_families(recorder)
     yield _histogram("ttft_seconds", "Time to a stream's first output.", recorder.ttft)
+    yield _histogram("model_ttft_seconds", "The same, by model.", recorder.model_ttft)
     yield _histogram("request_duration_seconds", "Time to an answer's end.", recorder.duration)
     yield _histogram("queue_wait_seconds", "Time held before a placement.", recorder.queue_wait)
     yield _histogram("ring_steps", "Backends skipped as over the bound.", recorder.ring_steps)
+
+
+def _tenant_families(recorder: Recorder) -> Iterator[Metric]:
+    bills, limited = recorder.bills.items(), recorder.rate_limited
+    yield _family("rate_limited_total", "Requests past a tenant's limit.", "tenant", limited)
+    requests = {labels: bill.requests for labels, bill in bills}
+    yield _family("billed_requests_total", "Answered requests.", "model tenant", requests)
+    estimated: dict[tuple[str, ...], int] = {}
+    for kind in ("prompt", "cached", "output"):
+        tokens = {labels: getattr(bill.tokens, kind) for labels, bill in bills}
+        yield _family(f"{kind}_tokens_total", f"Their {kind} tokens.", "model tenant", tokens)
+        estimated |= {(*labels, kind): getattr(bill.estimated, kind) for labels, bill in bills}
+    meaning = "The part of those that no backend reported."
+    yield _family("estimated_tokens_total", meaning, "model tenant kind", estimated)
 
 
 def _backend_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
@@ -123,7 +140,12 @@ def _family(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -
     return family
 
 
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
-    bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(f"lbproxy_{name}", meaning, buckets, histogram.sum)
+def _histogram(name: str, meaning: str, values: Histogram | Mapping[str, Histogram]) -> Metric:
+    """One histogram, or one for each model."""
+    is_one = isinstance(values, Histogram)
+    family = HistogramMetricFamily(f"lbproxy_{name}", meaning, labels=[] if is_one else ["model"])
+    for model, each in ({"": values} if isinstance(values, Histogram) else values).items():
+        bounds = [*(str(float(bound)) for bound in each.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(each.counts), strict=True))
+        family.add_metric([] if is_one else [model], buckets, each.sum)
+    return family

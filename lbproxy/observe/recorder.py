@@ -1,12 +1,14 @@
 """Counts what happens to requests, in plain numbers: a metrics library's objects cost too much."""
 
+import asyncio
 import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from lbproxy.core.contract import Outcome, Record
+from lbproxy.core.contract import Outcome, Record, Usage
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.observe.logs import RequestLog
 from lbproxy.observe.trace import TraceLog
@@ -14,6 +16,7 @@ from lbproxy.routing.booking import Booking
 from lbproxy.routing.prompt import DEFAULT_TENANT, Prompt
 
 OTHER = "other"
+BILL_LINGER_SECONDS = 600  # After an unload: for its last streams to end, and be scraped.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RETRY_CAUSES = ("unreachable", "dropped", "error", "unclear", "busy", "stalled", "wrong_model")
 _SAME_CAUSE = {Outcome.ABORTED: "unclear", Outcome.OVERRUN: "unreachable", Outcome.HALTED: "cut"}
@@ -42,6 +45,27 @@ class Tally:
     ttft_count: int = 0
 
 
+@dataclass(slots=True)
+class Tokens:
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+
+    def add(self, usage: Usage) -> None:
+        self.prompt += usage.prompt or 0
+        self.cached += usage.cached or 0
+        self.output += usage.output or 0
+
+
+@dataclass(slots=True)
+class Bill:
+    """What one tenant has used of one model."""
+
+    requests: int = 0
+    tokens: Tokens = field(default_factory=Tokens)
+    estimated: Tokens = field(default_factory=Tokens)
+
+
 class Recorder:
     def __init__(self, fleet: Fleet, log: RequestLog | None, trace: TraceLog | None) -> None:
         self._named, self.tenants = fleet.catalog.named, {DEFAULT_TENANT}
@@ -52,8 +76,13 @@ class Recorder:
         self.errors: defaultdict[str, int] = defaultdict(int)
         self.decisions: defaultdict[str, int] = defaultdict(int)
         self.retries = defaultdict(int, dict.fromkeys(_RETRY_CAUSES, 0))
-        self.tokens: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
-        """Prompt, cached and output tokens as answers report them, by model and tenant."""
+        self.bills: defaultdict[tuple[str, str], Bill] = defaultdict(Bill)
+        """By model and tenant."""
+        self.rate_limited: defaultdict[str, int] = defaultdict(int)
+        self.alias_requests: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self.broken: defaultdict[str, int] = defaultdict(int)
+        self.model_ttft: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(_SECONDS))
+        self._unloaded: dict[str, asyncio.TimerHandle] = {}
         self.ttft, self.duration = Histogram(_SECONDS), Histogram(_SECONDS)
         self.queue_wait = Histogram((0, *_SECONDS))
         self.ring_steps = Histogram((0, 1, 2, 4, 8, 16, 32, 64))
@@ -81,33 +110,57 @@ class Recorder:
         self.requests[record.route or OTHER, model, record.status] += 1
         if record.error:
             self.errors[record.error] += 1
+            if record.is_broken:
+                self.broken[model] += 1
+            elif record.error == "rate_limit_exceeded":
+                self.rate_limited[tenant] += 1
+        if record.alias:
+            self.alias_requests[record.alias, model] += 1
         if record.backend:
             self.duration.observe(record.duration)
             if record.ttft is not None:
                 self.ttft.observe(record.ttft)
+                self.model_ttft[model].observe(record.ttft)
                 tally = self.tallies[record.backend]
                 tally.ttft_sum += record.ttft
                 tally.ttft_count += 1
         if usage := record.usage:
-            tokens = self.tokens[model, tenant]
-            tokens[0] += usage.prompt or 0
-            tokens[1] += usage.cached or 0
-            tokens[2] += usage.output or 0
+            if model is OTHER and prompt and prompt.model in self._unloaded:
+                model = prompt.model
+            bill = self.bills[model, tenant]
+            bill.requests += record.billed
+            bill.tokens.add(usage)
+            if record.estimated:
+                bill.estimated.add(record.estimated)
         if self._log:
             self._log.write(prompt, record)
         if self._trace and prompt and prompt.blocks and record.status == 200:
-            output = (usage and usage.output) or record.events or 1
+            output = (usage and usage.output) or 1
             self._trace.write(prompt, time.time() - record.duration, output)
 
     def forget(self, model: str) -> None:
         """Drop the series of an adapter that is gone: a trainer makes new names without end."""
-        for labels in [labels for labels in self.requests if labels[1] == model]:
-            del self.requests[labels]
-        for pair in [pair for pair in self.tokens if pair[0] == model]:
-            del self.tokens[pair]
+        _drop(self.requests, 1, model)
+        _drop(self.alias_requests, 1, model)
+        self.broken.pop(model, None)
+        self.model_ttft.pop(model, None)
+        if earlier := self._unloaded.get(model):
+            earlier.cancel()
+        later = asyncio.get_running_loop().call_later
+        self._unloaded[model] = later(BILL_LINGER_SECONDS, self._drop_bills, model)
+
+    def _drop_bills(self, model: str) -> None:
+        del self._unloaded[model]
+        if model not in self._named:
+            _drop(self.bills, 0, model)
 
     def close(self) -> None:
         if self._log:
             self._log.flush()
         if self._trace:
             self._trace.close()
+
+
+def _drop(series: dict[Any, Any], position: int, model: str) -> None:
+    for labels in [labels for labels in series if labels[position] == model]:
+        del series[labels]

@@ -42,8 +42,7 @@ class Access:
         self._admins = _Keyring({settings.admin_key: None}) if settings.admin_key else None
         self._backend_line = bearer_line(backend_key) if backend_key or api_keys else None
         self.has_backend_key = self._backend_line is not None
-        self._tenants = settings.tenants_file
-        self.limits_priority = self._tenants is not None
+        self._terms, self.limits_priority = settings.tenant, settings.tenants_file is not None
 
     def tenant(self, headers: RequestHeaders) -> str:
         """Raises a 401 if keys are set and the caller has none of them."""
@@ -74,7 +73,6 @@ class Access:
     def grant_priority(self, tenant: str, header: str | None, in_body: int) -> int:
         """The header wins over the body, as in vLLM."""
         claimed = int(header) if header and _PRIORITY.fullmatch(header) else in_body
-        if self._tenants is not None:
-            limits = self._tenants.get(tenant) or self._tenants.get(DEFAULT_TENANT)
-            claimed = max(claimed, limits.best_priority if limits else 0)
+        if self.limits_priority:
+            claimed = max(claimed, self._terms(tenant).best_priority)
         return claimed and max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT - 1, claimed))

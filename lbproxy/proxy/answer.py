@@ -72,7 +72,7 @@ class Answer:
         self.flaw: Outcome | None = None  # An error or an abort that came after output.
         self.is_events = self.paused = self.finished = self.ended = False
         self.pieces = self.pieces_seen = 0  # Writes of output; and their count at the last sweep.
-        self.surplus = 0  # Events beyond those: they shared a write, or came before a pause.
+        self.surplus = 0  # Tokens beyond those: they shared a write, or came before a pause.
         self._connection: Connection | None = None
         self._sink: Sink | None = None
         self._change: asyncio.Future[None] | None = None
@@ -248,12 +248,12 @@ class Answer:
 
     def _pass(self, data: bytes) -> None:
         assert self._sink is not None
-        if self.is_events and (usual := data.count(self._usual)) > 1:
-            self.surplus += usual - 1
-        if self.is_events and usual != data.count(b"data:"):
-            data = self._up_to_flaw(data)
+        tokens = data.count(self._usual) if self.is_events else 1
+        if self.is_events and tokens != data.count(b"data:"):
+            data, tokens = self._up_to_flaw(data)
         if data and (data[0] != _COLON or b"\ndata" in data):  # A comment is no sign of life.
             self.pieces += 1
+            self.surplus += tokens - 1
             self._before, self._last = self._last, data
         if data and self._sink.write(data):
             self._pause()
@@ -268,9 +268,12 @@ class Answer:
             self._pause()
         return True
 
-    def _up_to_flaw(self, data: bytes) -> bytes:
+    def _up_to_flaw(self, data: bytes) -> tuple[bytes, int]:
+        """Also count the events that stand for a token."""
+        tokens, kinds = 0, events.TOKEN_KINDS[self.call.route.api]
         for start, event in events.split(data):
             kind = events.classify(event)
+            tokens += self._usual in event or kind in kinds
             self.finished |= kind is Event.FINISH or kind is Event.DONE
             if isinstance(kind, Outcome):
                 self.flaw = kind
@@ -279,8 +282,8 @@ class Answer:
                 if self.call.route.api is not Api.OTHER:  # Elsewhere, an error need not be the end.
                     self.held.append(data[start:])
                     self._wake()
-                    return data[:start]
-        return data
+                    return data[:start], tokens
+        return data, tokens
 
     def _whole_events(self, data: bytes) -> bytes:
         if self._framer is None:

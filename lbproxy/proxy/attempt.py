@@ -45,6 +45,8 @@ class Forwarder:
                 origin = self.pool.origin(lease.endpoint)
                 record.backend, record.reason = origin.name, lease.reason
                 record.attempts += 1
+                if not call.needs.resumes:
+                    record.uncached = lease.uncached
                 with Answer(lease, sent, origin, self._watch.answers) as answer:
                     await answer.start(on_comment)
                     if lease.outcome is Outcome.SERVED or lease.outcome is Outcome.PASSED:

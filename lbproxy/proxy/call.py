@@ -7,6 +7,7 @@ from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
 from lbproxy.core.contract import Needs
+from lbproxy.proxy.aliases import conversation_of, pick
 from lbproxy.proxy.body import Body
 from lbproxy.proxy.config import Config
 from lbproxy.proxy.decode import decode_object
@@ -33,10 +34,16 @@ class Call(msgspec.Struct, frozen=True, gc=False):
     needs: Needs
 
     @classmethod
-    async def of(
-        cls, request: web.BaseRequest, route: Route, body: Body, request_id: str, config: Config
+    def of(
+        cls,
+        request: web.BaseRequest,
+        route: Route,
+        body: Body,
+        fields: dict[str, Any] | None,
+        request_id: str,
+        config: Config,
     ) -> Self:
-        headers, access, fields = request.headers, config.access, await _fields(request, body)
+        headers, access = request.headers, config.access
         prompt = _prompt(request, fields, config, route.kind is Kind.PROMPT)
         prompt.tenant, prompt.body_bytes = body.tenant, len(body.data)
         credentials, claimed = access.credentials(headers), headers.get("x-vllm-priority")
@@ -76,10 +83,14 @@ class Call(msgspec.Struct, frozen=True, gc=False):
 async def prompt_to_explain(request: web.BaseRequest, body: Body, config: Config) -> Prompt:
     if (fields := await decode_object(body.data)) is None:
         raise Refusal(400, "bad_body", "The body must be a JSON object.")
+    alias, aliases = fields.get("model"), config.settings.models_file or {}
+    if isinstance(alias, str) and alias in aliases:
+        conversation = conversation_of(fields, request.headers.get("x-session-id"))
+        fields["model"] = pick(aliases[alias], alias, conversation)
     return _prompt(request, fields, config, prefills=True)
 
 
-async def _fields(request: web.BaseRequest, body: Body) -> dict[str, Any] | None:
+async def read_fields(request: web.BaseRequest, body: Body) -> dict[str, Any] | None:
     content_type = request.headers.get("content-type", "")
     if content_type[:10].lower() == "multipart/":
         return form_fields(to_bytes(content_type), body.data)

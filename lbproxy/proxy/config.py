@@ -15,8 +15,13 @@ class Config:
     routes: Routes
     access: Access
     cors: Cors | None
+    has_several_tenants: bool
+    has_terms: bool
+    """Whether a request may have to be refused or changed for its tenant or its model."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         cors = Cors(settings.cors_origins) if settings.cors_origins else None
-        return cls(settings, Routes(settings.extra_routes), Access(settings), cors)
+        routes, several = Routes(settings.extra_routes), len({*settings.api_keys.values()}) > 1
+        has_terms = several or settings.tenants_file is not None or bool(settings.models_file)
+        return cls(settings, routes, Access(settings), cors, several, has_terms)

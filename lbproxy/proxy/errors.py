@@ -37,7 +37,7 @@ def error_headers(refusal: Refusal) -> dict[str, str]:
         headers["Retry-After"] = "1"
     elif refusal.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return headers
+    return headers | refusal.headers
 
 
 def error_event(refusal: Refusal, path: str) -> bytes:

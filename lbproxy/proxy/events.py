@@ -47,6 +47,14 @@ class Event(Enum):
     DONE = auto()  # A last event, which an abort has too.
 
 
+TOKEN_KINDS: dict[Api, tuple[Event, ...]] = dict.fromkeys(Api, ()) | {
+    Api.CHAT: (Event.OUTPUT,),  # The role's event has the usual mark, and counts for the last.
+    Api.COMPLETIONS: (Event.OUTPUT, Event.FINISH),
+    Api.OTHER: (Event.OUTPUT, Event.FINISH),
+}
+"""The events that stand for one token in an estimate, besides those with the usual mark."""
+
+
 class _Choice(msgspec.Struct):
     finish_reason: Any = None
     delta: Any = None

@@ -9,13 +9,14 @@ from aiohttp import web
 from lbproxy.core.contract import Core, PageRequest, Record, Ticket
 from lbproxy.proxy.attempt import Forwarder
 from lbproxy.proxy.body import Body, Buffer
-from lbproxy.proxy.call import Call, prompt_to_explain
+from lbproxy.proxy.call import Call, prompt_to_explain, read_fields
 from lbproxy.proxy.config import Config
 from lbproxy.proxy.flows import direct
 from lbproxy.proxy.headers import request_id
 from lbproxy.proxy.reply import Reply
 from lbproxy.proxy.routes import FORWARDED, RECORDED, Kind, Route
 from lbproxy.proxy.server import Server
+from lbproxy.proxy.terms import Terms
 from lbproxy.routing.refusal import Refusal
 
 _SHUTTING_DOWN = (503, "shutting_down", "The proxy is shutting down.")
@@ -64,10 +65,26 @@ class Handler:
             raise Refusal(*_SHUTTING_DOWN)
         with Body(self._buffer, config.access.tenant(request.headers)) as body:
             await body.read(request)
-            call = await Call.of(request, route, body, ticket.record.request_id, config)
+            call = await self._admit(request, config, route, body, reply)
             if call.needs.prompt.stream:
                 reply.keep_alive()
             return await direct(self._forwarder, call, ticket, reply)
+
+    async def _admit(
+        self, request: web.BaseRequest, config: Config, route: Route, body: Body, reply: Reply
+    ) -> Call:
+        """The decoded fields end with this call, and not with the stream."""
+        fields, record = await read_fields(request, body), reply.record
+        terms = Terms(request, route, body, reply, config, self._core) if config.has_terms else None
+        if terms:
+            await terms.impose(fields)
+        call = Call.of(request, route, body, fields, record.request_id, config)
+        record.billed = call.needs.uses_engine
+        if route.kind is Kind.STORED:
+            record.read_id = call.needs.stored_id
+        elif terms:
+            await terms.charge(call.needs)
+        return call
 
     async def _show_page(
         self, request: web.BaseRequest, config: Config, route: Route, reply: Reply
@@ -82,7 +99,7 @@ class Handler:
         asked = PageRequest(route.label, unquote(request.rel_url.raw_path))
         with Body(self._buffer, "") as body:
             if route.kind is Kind.MODELS:
-                config.access.tenant(request.headers)
+                asked.tenant = config.access.tenant(request.headers)
                 asked.credentials = config.access.credentials(request.headers)
             elif route.kind is not Kind.STATUS:
                 config.access.require_admin(request.headers, route.kind is Kind.ADMIN_CHANGE)

@@ -43,6 +43,7 @@ class Route(NamedTuple):
     kind: Kind
     methods: tuple[str, ...]
     api: Api = Api.OTHER
+    is_extra: bool = False
 
 
 _POST, _GET = ("POST",), ("GET", "HEAD")
@@ -74,7 +75,7 @@ _ANY_METHOD = (*_GET, *_POST, "PUT", "PATCH", "DELETE")
 
 class Routes:
     def __init__(self, extra: Iterable[str]) -> None:
-        self._extra = [Route(pattern, Kind.PROMPT, _ANY_METHOD) for pattern in extra]
+        self._extra = [Route(pattern, Kind.PROMPT, _ANY_METHOD, is_extra=True) for pattern in extra]
 
     def find(self, request: web.BaseRequest, reply_headers: dict[str, str]) -> Route:
         route = _FIXED.get(request.raw_path) or self._find_by_path(request.rel_url.raw_path)

@@ -149,7 +149,7 @@ class Queue:
         if served:
             if lane.turn is line.turns[0]:
                 line.virtual_time[lane.priority] = start
-            start += _cost(waiter.prompt) / lane.weight
+            start += expected_tokens(waiter.prompt) / lane.weight
         line.turns.remove(lane.turn)
         if lane.waiters:
             self._give_turn(lane, start)
@@ -191,5 +191,5 @@ class Queue:
         return self._weights.get(tenant) or self._weights.get(DEFAULT_TENANT, 1.0)
 
 
-def _cost(prompt: Prompt) -> int:
+def expected_tokens(prompt: Prompt) -> int:
     return prompt.tokens + min(prompt.max_tokens or _ASSUMED_OUTPUT_TOKENS, _MAX_OUTPUT_CHARGE)

@@ -4,8 +4,11 @@
 class Refusal(Exception):
     """An error for the client. The message names no internal address."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, headers: dict[str, str] | None = None
+    ) -> None:
         super().__init__(message)
+        self.headers = headers or {}
         self.status, self.code, self.message = status, code, message
 
 

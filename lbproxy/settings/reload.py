@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from lbproxy.settings.schema import PREFIX, Settings, SettingsError
+from lbproxy.settings.schema import Settings, SettingsError
 from lbproxy.textfile import REWRITE_SECONDS, read_text
 
 log = logging.getLogger(__name__)
@@ -74,9 +74,9 @@ def _read(settings: Settings, files: Files, contents: list[str | None]) -> Setti
     try:
         fresh = settings.reread(files)
     except SettingsError as error:
-        return "; ".join(error.faults)
-    for (name, path), text in zip(files.items(), contents, strict=True):
+        return f"{' and '.join(map(str, files.values()))}: {'; '.join(error.faults)}"
+    for path, text in zip(files.values(), contents, strict=True):
         # An empty tenants file is valid, but would lift every limit.
         if fresh != settings and not re.search(r"(?m)^[ \t]*[^#\s]", text or ""):
-            return f"{PREFIX}{name.upper()}: {path} is empty"
+            return f"{path} is empty"
     return fresh

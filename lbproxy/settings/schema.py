@@ -29,7 +29,10 @@ from lbproxy.textfile import read_text
 PREFIX = "LBPROXY_"
 SECRETS = ("api_keys", "backend_api_key", "admin_key", "redis_url")
 # In the order of a reload: a new tenant's limits must hold before its key does.
-_FOLLOWED = ("models", "tenants", *SECRETS, "backend_ca", "tls_cert", "tls_key")
+_FOLLOWED = (
+    *("models", "tenants", "api_keys", "backend_api_key", "admin_key"),
+    *("backend_ca", "tls_cert", "tls_key"),
+)
 _UNLIMITED = Tenant()
 
 Seconds = Annotated[float, BeforeValidator(values.duration)]

@@ -38,10 +38,10 @@ async def test_each_event_is_passed_on_as_it_arrives(lab):
     ("name", "path", "usage"),
     [
         ("chat_stream_usage.http", "/v1/chat/completions", (32, 4)),
-        ("chat_stream_keepalive_comments.http", "/v1/chat/completions", (0, 0)),
+        ("chat_stream_keepalive_comments.http", "/v1/chat/completions", (2, 2)),
         ("responses_stream.http", "/v1/responses", (32, 3)),
         ("messages_stream.http", "/v1/messages", (32, 3)),
-        ("error_engine_died_mid_stream.http", "/v1/chat/completions", (0, 0)),
+        ("error_engine_died_mid_stream.http", "/v1/chat/completions", (2, 6)),
         ("error_in_stream_bad_regex.http", "/v1/chat/completions", (0, 0)),
     ],
 )
