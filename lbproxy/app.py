@@ -6,6 +6,7 @@ the core, or one in each worker process.
 
 import asyncio
 import gc
+import logging
 import resource
 import socket
 import sys
@@ -13,7 +14,8 @@ from typing import Any
 
 from lbproxy.background import keep_running
 from lbproxy.core.accounts import Accounts
-from lbproxy.core.contract import Admit, Core, ModelsOfResponse, Question
+from lbproxy.core.contract import Admit, Core, ModelsOfResponse, Question, SecondsOnHold
+from lbproxy.core.control import Control
 from lbproxy.core.limits import Limits, Rates
 from lbproxy.core.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
@@ -28,6 +30,7 @@ from lbproxy.proxy.attempt import Forwarder
 from lbproxy.proxy.body import Buffer
 from lbproxy.proxy.config import Config
 from lbproxy.proxy.handler import Handler
+from lbproxy.proxy.routes import Routes
 from lbproxy.proxy.watch import Watch
 from lbproxy.routing.order import make_order
 from lbproxy.routing.prompt import DEFAULT_TENANT
@@ -37,6 +40,8 @@ from lbproxy.settings import Settings, SettingsError
 from lbproxy.settings.reload import Reloader
 from lbproxy.site import Site
 from lbproxy.upstream.pool import Pool
+
+log = logging.getLogger(__name__)
 
 _MAX_OPEN_FILES = 1 << 20
 
@@ -76,6 +81,7 @@ class LocalCore:
         pool = Pool(settings.connect_timeout)
         self.fleet = fleet = Fleet(scheduler, pool, b"", settings.health_interval)
         self.dispatcher = Dispatcher(fleet, settings.stall_timeout)
+        self._control = Control(fleet, settings.health_interval)
         self._discovery = Discovery(fleet, settings.backends, settings.health_interval)
         self._recorder = recorder = Recorder(
             fleet,
@@ -86,7 +92,7 @@ class LocalCore:
         self.dispatcher.observers += (Accounts(self.limits), recorder)
         self._history = History(fleet, recorder)
         status = Status(fleet, recorder, self._history, settings.strategy)
-        self.page = Site(fleet, recorder, status, self.reloader).page
+        self.page = Site(fleet, recorder, status, self.reloader, self._control).page
         self.ticket, self.report = self.dispatcher.ticket, self.dispatcher.report
         self._tasks: list[asyncio.Task[None]] = []
         self._configure(settings)
@@ -97,12 +103,14 @@ class LocalCore:
         tenants, prober = settings.tenants_file or {}, self.fleet.prober
         self._weights.clear()
         self._weights |= {name: tenant.weight for name, tenant in tenants.items()}
+        for queue in (self.fleet.scheduler.queue, self.fleet.scheduler.admission.queue):
+            queue.reweigh()
         terms = {n: settings.tenant(n) for n in (*tenants, *settings.api_keys.values()) if n}
         self._recorder.tenants.update(terms)
         self.limits.configure(
             {name: Rates(t.requests_per_minute, t.tokens_per_minute) for name, t in terms.items()}
         )
-        prober.present(bearer_line(settings.backend_api_key))
+        prober.credentials = bearer_line(settings.backend_api_key)
         prober.pool.trust(settings.backend_ca_file)
 
     async def ask(self, question: Question) -> Any:
@@ -111,14 +119,18 @@ class LocalCore:
                 return self.limits.admit(tenant, tokens)
             case ModelsOfResponse(stored_id, tenant, credentials):
                 return await self.dispatcher.stored.models(stored_id, tenant, credentials)
+            case SecondsOnHold(model, of_last):
+                return self._control.orders.seconds_on_hold(model, of_last)
 
     async def start(self) -> None:
+        if warning := Routes(self.reloader.settings.extra_routes).warning():
+            log.warning(warning)
         await self._discovery.start()
-        self._tasks += map(keep_running, (self._history.run, self.reloader.run))
+        self._tasks += map(keep_running, (self._history.run, self.reloader.run, self._control.run))
         if url := self.reloader.settings.redis_url:
             from lbproxy.core.replicas import Replicas  # The redis package is optional.
 
-            replicas = Replicas(url, self.fleet)
+            replicas = Replicas(url, self.fleet, self.limits, self._control)
             self._tasks.append(keep_running(replicas.run))
 
     async def close(self) -> None:

@@ -6,6 +6,7 @@ import msgspec
 
 from lbproxy.core.admin import change_fleet
 from lbproxy.core.contract import PageReply, PageRequest
+from lbproxy.core.control import Control
 from lbproxy.fleet.catalog import unknown_model
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.observe.metrics import CONTENT_TYPE, render_metrics
@@ -24,9 +25,9 @@ _DASHBOARD_HEADERS = {
 
 class Site:
     def __init__(
-        self, fleet: Fleet, recorder: Recorder, status: Status, reloader: Reloader
+        self, fleet: Fleet, recorder: Recorder, status: Status, reloader: Reloader, control: Control
     ) -> None:
-        self._reloader = reloader
+        self._reloader, self._control = reloader, control
         self._fleet, self._recorder, self._status = fleet, recorder, status
 
     async def page(self, request: PageRequest) -> PageReply:
@@ -34,7 +35,7 @@ class Site:
         match request.route:
             case "/ready":
                 waits = fleet.scheduler.policy.no_backend_wait > 0
-                if not (waits or any(map(fleet.is_up, fleet.members.values()))):
+                if not (waits or any(m.on_hold or fleet.is_up(m) for m in fleet.members.values())):
                     raise no_backend()
                 return PageReply(b"ready\n", headers={"Content-Type": "text/plain"})
             case "/metrics":
@@ -57,6 +58,11 @@ class Site:
                 return _json(await self._status.status())
             case "/admin/explain" if request.prompt:
                 return _json(self._status.explain(request.prompt))
+            case route if route.startswith("/admin/fleet/"):
+                route = route.removeprefix("/admin/fleet/")
+                results = await self._control.call(route, request.query, request.body)
+                status = 200 if all(result.succeeded for result in results.values()) else 502
+                return PageReply(msgspec.json.encode({"results": results}), status)
         url = await change_fleet(fleet, request.route.removeprefix("/admin/"), request.body)
         return _json({"backend": url, "members": [*map(self._status.describe, fleet.at(url))]})
 

@@ -121,6 +121,7 @@ class PageRequest(msgspec.Struct, array_like=True):
     credentials: bytes = b""
     prompt: Prompt | None = None
     tenant: str = ""
+    query: str = ""
 
 
 class PageReply(msgspec.Struct, array_like=True):
@@ -146,7 +147,14 @@ class ModelsOfResponse(msgspec.Struct, array_like=True, tag=True):
     credentials: bytes
 
 
-Question = Admit | ModelsOfResponse
+class SecondsOnHold(msgspec.Struct, gc=False, array_like=True, tag=True):
+    """Answered with how much of the last seconds an admin had the model's servers paused."""
+
+    model: str | None
+    of_last: float
+
+
+Question = Admit | ModelsOfResponse | SecondsOnHold
 
 
 class Lease:

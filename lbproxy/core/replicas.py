@@ -9,6 +9,8 @@ import contextlib
 import logging
 import ssl
 import uuid
+from collections import deque
+from typing import Annotated
 
 import msgspec
 from redis import VERSION, ResponseError
@@ -16,7 +18,10 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from lbproxy.core.control import Control
+from lbproxy.core.limits import Limits
 from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.orders import Order
 from lbproxy.routing.backend import Backend
 from lbproxy.routing.journal import Count, End, Journal, Placement
 from lbproxy.routing.peer import Peer
@@ -30,7 +35,9 @@ POLL_SECONDS = 0.02
 HEARTBEAT_SECONDS = 0.5
 EXPIRY_SECONDS = 2.0
 RECONNECT_SECONDS = 0.5
+MAX_UNSENT_ORDERS = 10_000
 
+_Tokens = Annotated[int, msgspec.Meta(gt=-(2**40), lt=2**40)]
 Loads = dict[str, tuple[Count, Count]]
 """Open requests and pending tokens, by backend name."""
 
@@ -42,6 +49,11 @@ class Update(msgspec.Struct):
     ends: list[End] = []
     still_open: list[int] | None = None
     """Now and then, the numbers of all its requests, in case news of an end was lost."""
+    charges: dict[str, tuple[Count, _Tokens]] = {}
+    """Requests and tokens, by tenant, since its last update."""
+    orders: list[Order] = []
+    has_joined: bool = False
+    """It has just connected, and may have missed orders."""
 
 
 class _Heard(msgspec.Struct):
@@ -76,15 +88,21 @@ async def one_way_warning(redis: Redis) -> str | None:
 
 
 class Replicas:
-    def __init__(self, url: str, fleet: Fleet) -> None:
-        self._url, self._fleet = url, fleet
+    def __init__(self, url: str, fleet: Fleet, limits: Limits, control: Control) -> None:
+        self._url, self._fleet, self._limits, self._control = url, fleet, limits, control
         self._id = uuid.uuid4().hex
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
         self._peers: dict[str, _Heard] = {}
         self._journal = fleet.scheduler.placer.journal = Journal(self._news.set)
         self._connected: bool | None = None
+        self._orders: deque[Order] = deque(maxlen=MAX_UNSENT_ORDERS)
+        control.listeners.append(self._share)
         fleet.scheduler.peers = 0
+
+    def _share(self, *orders: Order) -> None:
+        self._orders += orders
+        self._news.set()
 
     async def run(self) -> None:
         while True:
@@ -114,6 +132,10 @@ class Replicas:
 
     async def _publish(self, redis: Redis, channel: str) -> None:
         sent, heartbeat_at = None, 0.0
+        # What happened while we were alone is stale, but for the orders that still stand.
+        self._limits.unshared = {}
+        self._orders.clear()
+        self._share(*self._control.orders.kept.values())
         while True:
             self._news.clear()
             backends = [member.backend for member in self._fleet.members.values()]
@@ -121,7 +143,11 @@ class Replicas:
             update = Update(self._id, loads, *self._journal.take())
             if self._loop.time() - heartbeat_at >= HEARTBEAT_SECONDS:
                 update.still_open, heartbeat_at = self._journal.open_numbers(), self._loop.time()
-            if loads != sent or update.placements or update.ends or update.still_open is not None:
+            update.charges, self._limits.unshared = self._limits.unshared, {}
+            update.orders, update.has_joined = list(self._orders), sent is None
+            self._orders.clear()
+            has_news = update.placements or update.ends or update.charges or update.orders
+            if loads != sent or has_news or update.still_open is not None:
                 sent = loads
                 await redis.publish(channel, msgspec.msgpack.encode(update))
             await asyncio.sleep(MIN_GAP + GAP_PER_BACKEND * len(backends))
@@ -142,6 +168,12 @@ class Replicas:
             return
         if update.replica == self._id:
             return
+        if update.has_joined:
+            self._share(*self._control.orders.kept.values())
+        for order in update.orders:
+            self._control.hear(order)
+        for tenant, (requests, tokens) in update.charges.items():
+            self._limits.charge(tenant, requests, tokens, by_peer=True)
         if (heard := self._peers.get(update.replica)) is None:
             heard = self._peers[update.replica] = _Heard(Peer(self._fleet.scheduler, self._find))
         changed = heard.loads | update.loads

@@ -73,7 +73,7 @@ class StoredResponses:
                 self._searches[key] = asyncio.create_task(self._search(*key))
             await asyncio.shield(self._searches[key])
         if member := self._known_holder(response_id):
-            if member.health.standing is Standing.OUT:
+            if member.health.standing is Standing.OUT and not member.on_hold:
                 raise no_backend()
             return member
         if self._is_missing(response_id):

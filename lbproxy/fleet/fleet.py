@@ -41,6 +41,8 @@ class Fleet:
         self.catalog = Catalog(self.members.values(), self.prober)
         self.abandon_listeners: list[Callable[[str, bool], None]] = []
         """Each hears a backend's name, and whether to give up its begun streams as well."""
+        self.change_listeners: list[Callable[[Member], None]] = []
+        """Each hears of a member's change before the scheduler does."""
         # Holds a removed member while a request does, so that a rejoin finds its counts.
         self.by_name: WeakValueDictionary[str, Member] = WeakValueDictionary()
         self._listings: dict[object, list[Target]] = {_ADMIN: []}
@@ -194,6 +196,8 @@ class Fleet:
 
     def _on_change(self, member: Member, earlier_models: Collection[str]) -> None:
         self.catalog.note(member, earlier_models)
+        for listener in self.change_listeners:
+            listener(member)
         self.scheduler.refresh()
 
     def _on_sleep(self, member: Member) -> None:

@@ -51,6 +51,10 @@ class Member:
         rank, engines = self.endpoint.rank, self.stats.engines if self.stats else None
         return rank is not None and engines is not None and rank >= engines
 
+    def woke_since(self, moment: float) -> bool:
+        """Whether an admin has ended its hold since, so that an answer from then is stale."""
+        return not self.on_hold and moment <= self.backend.held_until
+
     def sync(self) -> None:
         backend, health = self.backend, self.health
         if health.state is not self._logged:

@@ -38,14 +38,11 @@ class Prober:
         scheduler: Scheduler,
         on_sleep: Callable[[Member], None],
     ) -> None:
-        self.pool, self._credentials, self._interval = pool, credentials, interval
+        self.pool, self.credentials, self._interval = pool, credentials, interval
         self._scheduler, self._on_sleep = scheduler, on_sleep
         self._pacer = Pacer()
         self._loop = asyncio.get_running_loop()
         self._extras: dict[tuple[Member, str], asyncio.Task[None]] = {}
-
-    def present(self, credentials: bytes) -> None:
-        self._credentials = credentials
 
     async def follow(self, member: Member, settled: asyncio.Event) -> None:
         """Keep the member current until cancelled. `settled` is set once it has been looked at."""
@@ -101,6 +98,7 @@ class Prober:
     async def read_metrics(
         self, member: Member, *, urgent: bool, timeout: float = READ_TIMEOUT
     ) -> EngineStats | None:
+        asked_at = self._loop.time()
         page = await self._read(member, "/metrics", urgent, timeout)
         if page is None or page.status != 200:
             return None
@@ -113,9 +111,10 @@ class Prober:
         if is_news and (warning := ranks_warning(member.options.ranks, stats)):
             log.warning("Backend %s: %s", member.endpoint.url, warning)
         member.stats = stats
-        member.health.sleep_reported(stats.asleep)
+        asleep = stats.asleep and not member.woke_since(asked_at)
+        member.health.sleep_reported(asleep)
         member.sync()
-        if stats.asleep:
+        if asleep:
             self._on_sleep(member)
         return stats
 
@@ -155,14 +154,14 @@ class Prober:
     ) -> Page | None:
         await self._pacer.turn(urgent)
         with contextlib.suppress(OSError):
-            lines = credentials or self._credentials
+            lines = credentials or self.credentials
             return await self.pool.fetch(member.endpoint, path, lines, timeout)
         return None
 
     async def _probe(self, member: Member) -> None:
         health, timeout = member.health, max(MIN_PROBE_TIMEOUT, self._interval)
         try:
-            page = await self.pool.fetch(member.endpoint, "/health", self._credentials, timeout)
+            page = await self.pool.fetch(member.endpoint, "/health", self.credentials, timeout)
         except Exhausted:
             return
         except Overrun:
@@ -191,10 +190,12 @@ class Prober:
 
     async def read_pause(self, member: Member, timeout: float) -> None:
         """Only this route shows a pause, and only in vLLM's development mode."""
+        asked_at = self._loop.time()
         with contextlib.suppress(OSError):
-            page = await self.pool.fetch(member.endpoint, "/is_paused", self._credentials, timeout)
+            page = await self.pool.fetch(member.endpoint, "/is_paused", self.credentials, timeout)
             member.tells_pauses = page.status >= 500 or b"is_paused" in page.body
-            member.health.pause_reported(_PAUSED.search(page.body) is not None)
+            paused = _PAUSED.search(page.body) is not None
+            member.health.pause_reported(paused and not member.woke_since(asked_at))
             member.sync()
             if member.is_paused:
                 self._on_sleep(member)
@@ -208,7 +209,7 @@ class Prober:
             page = await self.pool.fetch(
                 member.endpoint,
                 "/v1/completions",
-                self._credentials,
+                self.credentials,
                 CANARY_TIMEOUT,
                 msgspec.json.encode(body),
             )

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+from functools import partial
 from urllib.parse import unquote
 
 from aiohttp import web
 
-from lbproxy.core.contract import Core, PageRequest, Record, Ticket
+from lbproxy.core.contract import Core, PageRequest, Record, SecondsOnHold, Ticket
+from lbproxy.core.link import BEAT_SECONDS
 from lbproxy.proxy.attempt import Forwarder
 from lbproxy.proxy.body import Body, Buffer
 from lbproxy.proxy.call import Call, prompt_to_explain, read_fields
@@ -60,6 +62,7 @@ class Handler:
         route = config.routes.find(request, reply.headers)
         ticket.record.route = route.label if route.kind in RECORDED else None
         if route.kind not in FORWARDED:
+            reply.excused = _all_of_it if route.kind is Kind.ADMIN_CHANGE else None
             return await self._show_page(request, config, route, reply)
         if self._closed:
             raise Refusal(*_SHUTTING_DOWN)
@@ -79,12 +82,20 @@ class Handler:
         if terms:
             await terms.impose(fields)
         call = Call.of(request, route, body, fields, record.request_id, config)
+        if config.settings.request_timeout:
+            reply.excused = partial(self._seconds_on_hold, call.needs.prompt.model)
         record.billed = call.needs.uses_engine
         if route.kind is Kind.STORED:
             record.read_id = call.needs.stored_id
         elif terms:
             await terms.charge(call.needs)
         return call
+
+    async def _seconds_on_hold(self, model: str | None, of_last: float) -> float:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(BEAT_SECONDS):
+                return float(await self._core.ask(SecondsOnHold(model, of_last)))
+        return 0
 
     async def _show_page(
         self, request: web.BaseRequest, config: Config, route: Route, reply: Reply
@@ -107,7 +118,7 @@ class Handler:
             if route.kind is Kind.EXPLAIN:
                 asked.prompt = await prompt_to_explain(request, body, config)
             else:
-                asked.body = bytes(body.data)
+                asked.body, asked.query = bytes(body.data), request.rel_url.raw_query_string
             page = await self._core.page(asked)
         return reply.whole(page.status, [*page.headers.items()], page.body)
 
@@ -132,3 +143,8 @@ class Handler:
         if self._open:
             await self._emptied.wait()
         await self.server.flush(deadline)
+
+
+async def _all_of_it(seconds: float) -> float:
+    """An admin's call has a limit of its own: a wake-up may take longer than any request."""
+    return seconds

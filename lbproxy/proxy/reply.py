@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import struct
+from collections.abc import Awaitable, Callable
 from typing import Self, cast
 
 from aiohttp import HttpVersion11, web
@@ -21,6 +22,7 @@ from lbproxy.settings import Settings
 log = logging.getLogger(__name__)
 
 _SILENCE_CHECKS = 4  # Per keep-alive interval, which spares each event a look at the clock.
+_DEADLINE_CHECKS = 50  # At most, in one time limit, while a pause stops the clock.
 _EVENT_STREAM = ("Content-Type", "text/event-stream; charset=utf-8")
 
 HeaderList = list[tuple[str, str]]
@@ -31,8 +33,8 @@ class Reply:
 
     __slots__ = (
         "_answer", "_connection", "_events", "_interruption", "_is_silent", "_loop", "_request",
-        "_settings", "_started", "_task", "_timers", "_transport", "begun", "chunked", "headers",
-        "record", "response",
+        "_settings", "_started", "_task", "_timers", "_transport", "begun", "chunked", "excused",
+        "headers", "record", "response",
     )  # fmt: skip
     response: web.StreamResponse
 
@@ -47,14 +49,15 @@ class Reply:
         """The proxy's own, which go on whatever answer there is."""
         self.begun = False  # A status has been sent, and cannot be taken back.
         self.chunked = self._events = self._is_silent = False
+        self.excused: Callable[[float], Awaitable[float]] | None = None
+        """Says how much of the last seconds does not count against the deadline."""
         self._answer: Answer | None = None
         self._interruption: tuple[int, str, str] | None = None
-        self._timers: list[asyncio.Task[None] | asyncio.TimerHandle] = []
+        self._timers: list[asyncio.Task[None]] = []
 
     def __enter__(self) -> Self:
         if limit := self._settings.request_timeout:
-            late = (504, "request_timeout", "The request took longer than the proxy allows.")
-            self._timers.append(self._loop.call_later(limit, self.interrupt, *late))
+            self._timers.append(asyncio.create_task(self._enforce(limit)))
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
@@ -181,6 +184,14 @@ class Reply:
             sock = self._transport.get_extra_info("socket")
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._connection.force_close()  # Flushes, and leaves out the last chunk.
+
+    async def _enforce(self, limit: float) -> None:
+        left = limit
+        while left > 0:
+            await asyncio.sleep(max(left, limit / _DEADLINE_CHECKS))
+            spent = self._loop.time() - self._started
+            left = limit - spent + (await self.excused(spent) if self.excused else 0)
+        self.interrupt(504, "request_timeout", "The request took longer than the proxy allows.")
 
     async def _fill_silences(self, silence: float) -> None:
         quiet_checks = 0

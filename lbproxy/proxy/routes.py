@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
+from lbproxy.core.control import ROUTES as CONTROL_ROUTES
 from lbproxy.routing.refusal import Refusal
 
 
@@ -63,6 +64,7 @@ _FIXED = {
         ("/admin/status", Kind.ADMIN_READ, _GET),
         ("/admin/explain", Kind.EXPLAIN, _POST),
         ("/admin/drain /admin/undrain /admin/add /admin/remove", Kind.ADMIN_CHANGE, _POST),
+        (" ".join(f"/admin/fleet/{route}" for route in CONTROL_ROUTES), Kind.ADMIN_CHANGE, _POST),
     )
     for path in paths.split()
 } | {api.value: Route(api.value, Kind.PROMPT, _POST, api) for api in Api if api}
@@ -70,6 +72,7 @@ _MODEL = Route("/v1/models/{id}", Kind.MODELS, _GET)
 _RETRIEVE = Route("/v1/responses/{id}", Kind.STORED, ("GET",))
 _CANCEL = Route("/v1/responses/{id}/cancel", Kind.STORED, _POST)
 _STORED_PATH = re.compile(r"/v1/responses/([^/]+)(/cancel)?")
+_OTHER_CONTROLS = ("collective_rpc", "update_weights", "scale_elastic_ep", "start_profile")
 _ANY_METHOD = (*_GET, *_POST, "PUT", "PATCH", "DELETE")
 
 
@@ -85,6 +88,16 @@ class Routes:
             reply_headers["Allow"] = ", ".join(route.methods)
             raise Refusal(405, "method_not_allowed", f"Use {route.methods[0]} on this route.")
         return route
+
+    def warning(self) -> str | None:
+        """Says so if the extra routes let every caller control a server."""
+        paths = (f"/{route}" for route in (*CONTROL_ROUTES, *_OTHER_CONTROLS))
+        if not (opened := [path for path in paths if self._find_by_path(path)]):
+            return None
+        return (
+            f"LBPROXY_EXTRA_ROUTES lets any caller use {', '.join(opened)}, on one server at a "
+            "time. /admin/fleet/ROUTE needs the admin key, and reaches them all."
+        )
 
     def _find_by_path(self, path: str) -> Route | None:
         if route := _FIXED.get(path):

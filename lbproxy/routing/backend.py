@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from enum import Enum
+from math import inf
 
 from lbproxy.routing.cache import Cache
 from lbproxy.routing.prefill import PrefillState
@@ -24,7 +25,7 @@ class Backend:
     """
 
     __slots__ = (
-        "backlog", "cache", "context", "easing", "groups",
+        "backlog", "cache", "context", "easing", "groups", "held_until",
         "in_demand_until", "inflight", "last_chosen", "load", "models", "name", "pending",
         "prefill", "presumed", "standing", "weight",
     )  # fmt: skip
@@ -46,6 +47,7 @@ class Backend:
 
         self.standing = Standing.FIT
         self.easing = False
+        self.held_until = -inf  # When an admin's pause ended; infinite while it lasts.
         self.models: Collection[str] | None = None  # None: its list has never been read.
         self.presumed = False  # Taken to serve every model until its list is asked for.
         self.groups: list[Group] = []

@@ -108,6 +108,12 @@ class Queue:
             (lane.line.reach.model, lane.name, len(lane.waiters)) for *_, lane in self._evictions
         ]
 
+    def reweigh(self) -> None:
+        """Call after changing the weights."""
+        for *_, lane in list(self._evictions):
+            lane.weight = self._weight(lane.name)
+            self._resize(lane, 0, 0)
+
     def has_room(self, prompt: Prompt, beside: "Queue | None" = None) -> bool:
         waiters, size = (beside.count, beside.bytes) if beside else (0, 0)
         size += self.bytes + prompt.body_bytes

@@ -1,6 +1,7 @@
 """Which backends serve which model."""
 
 from collections.abc import Collection, Iterator, Mapping
+from math import inf
 
 from lbproxy.routing.backend import Backend, Group, Standing
 from lbproxy.routing.ring import Ring
@@ -18,6 +19,7 @@ class Roster:
         self._listed: set[str] | None = None
         self._by_model: dict[str | None, Group] = {}
         self._by_members: dict[tuple[Backend, ...], Group] = {}
+        self._held_until: dict[str | None, float] = {}
 
     def __iter__(self) -> Iterator[Backend]:
         return iter(self._backends)
@@ -40,6 +42,7 @@ class Roster:
         self.version += 1
         self._listed = None
         self._by_model.clear()
+        self._held_until.clear()
         self._by_members.clear()
 
     def group(self, model: str | None) -> Group:
@@ -64,6 +67,15 @@ class Roster:
         if self.is_listed(model):
             return tuple(b for b in backends if b.presumed or (b.models and model in b.models))
         return tuple(backend for backend in backends if backend.models is None)
+
+    def held_until(self, model: str | None, only: Collection[Backend] | None) -> float:
+        """The end of the latest pause of any backend that such a request could go to."""
+        if only is not None:
+            return max((backend.held_until for backend in only), default=-inf)
+        model = model if model is None or self.is_listed(model) else _UNLISTED
+        if model not in self._held_until:
+            self._held_until[model] = self.held_until(None, self.serving(model, [*Standing]))
+        return self._held_until[model]
 
     def is_listed(self, model: str) -> bool:
         if self._listed is None:

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from itertools import islice
+from math import inf
 
 from lbproxy.routing import refusal
 from lbproxy.routing.admission import Admission
-from lbproxy.routing.backend import Backend, Group
+from lbproxy.routing.backend import Backend, Group, Standing
 from lbproxy.routing.booking import Booking
 from lbproxy.routing.cache import Reading
 from lbproxy.routing.candidates import Candidates, Choice, Strategy
@@ -67,6 +68,16 @@ class Scheduler:
         self.placer.pace.fleet_size = len(backends) or 1
         self._serve_queue()
 
+    @contextlib.contextmanager
+    def one_change(self) -> Iterator[None]:
+        """Nobody who waits is served or refused until the block ends."""
+        self._serving = True
+        try:
+            yield
+        finally:
+            self._serving = False
+            self.refresh()
+
     def set_peer_load(self, backend: Backend, requests: int, tokens: int) -> None:
         """Set what other replicas have open on the backend."""
         self.placer.shift_load(
@@ -122,6 +133,9 @@ class Scheduler:
         """For a request that gives the engine no work: it passes every cap and every queue."""
         placer = self.placer
         group = placer.eligible(prompt.model, tried, only)
+        if not group.members:  # A paused server still answers it.
+            backends = only or self.roster.serving(prompt.model, (Standing.OUT,))
+            group = Group([b for b in backends if b.held_until == inf and b not in tried])
         if (candidates := placer.candidates(prompt, group, with_room=False)) is None:
             return None
         return placer.grant(prompt, candidates, self._choose(prompt, candidates, only))
@@ -226,10 +240,16 @@ class Scheduler:
         waiter.deliver(booking)
 
     def _may_wait_for_backend(self, model: str | None, only: Collection[Backend] | None) -> bool:
-        """True in an outage that the operator has asked us to sit out."""
+        """True in a pause, or in an outage that the operator has asked us to sit out."""
+        if self._is_on_hold(model, only):
+            return True
         if only is not None or self.policy.no_backend_wait <= 0:
             return False
         return not self.placer.eligible(model, (), None).members
+
+    def _is_on_hold(self, model: str | None, only: Collection[Backend] | None) -> bool:
+        is_held = self.roster.held_until(model, only) == inf
+        return is_held and not self.placer.eligible(model, (), only).members
 
     def _serve_queue(self) -> None:
         if not self.queue.count or self._serving:  # `deliver` may call back into the scheduler.
@@ -307,7 +327,12 @@ class Scheduler:
 
     def _expire(self, waiter: Waiter, waited: float) -> None:
         assert waiter.lane is not None
-        if not self._may_wait_for_backend(waiter.prompt.model, waiter.lane.line.reach.only):
+        model, _, only = waiter.lane.line.reach
+        now = self._clock.time()
+        pause_end = now if self._is_on_hold(model, only) else self.roster.held_until(model, only)
+        if 0 < (grace := pause_end + self.policy.queue_timeout - now) < inf:  # It starts anew.
+            waiter.deadline = self._clock.call_later(grace, partial(self._expire, waiter, waited))
+        elif not self._may_wait_for_backend(model, only):
             self._refuse(waiter, refusal.queue_timeout())
         elif waited >= (limit := self.policy.no_backend_wait):
             self._refuse(waiter, refusal.no_backend())

@@ -116,17 +116,22 @@ class Pool:
         return self._tls
 
     async def fetch(
-        self, endpoint: Endpoint, path: str, header_lines: bytes, timeout: float, body: bytes = b""
+        self,
+        endpoint: Endpoint,
+        path: str,
+        header_lines: bytes,
+        timeout: float,
+        body: bytes | None = None,
     ) -> Page:
         """GET a page, or POST a JSON body. Raises OSError: TimeoutError if it goes unanswered."""
         origin = self.origin(endpoint)
-        if body:
+        if body is not None:
             header_lines += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-        head = origin.head(b"POST" if body else b"GET", path.encode(), header_lines)
+        head = origin.head(b"GET" if body is None else b"POST", path.encode(), header_lines)
         connection = origin.reuse()
         while True:
             connection, reader = connection or await origin.connect(), _PageReader()
-            connection.send(head, body, reader)
+            connection.send(head, body or b"", reader)
             try:
                 async with asyncio.timeout(timeout):
                     if page := await reader.page:

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import signal
 import socket
 
 import msgspec
@@ -8,6 +9,7 @@ import pytest
 from lbproxy.commands.check import _try_redis
 from lbproxy.core.replicas import connect
 from tests.support.backend import answer, hold
+from tests.support.engine import engines, fleet
 from tests.support.lab import chat, until
 from tests.support.tls import plain_authority
 
@@ -38,8 +40,8 @@ async def redis(tmp_path_factory):
     await server.kill()
 
 
-async def replica(lab, backends, redis):
-    proxy = await lab.process(backends, redis_url=redis.url, strategy="adaptive")
+async def replica(lab, backends, redis, **settings):
+    proxy = await lab.process(backends, redis_url=redis.url, strategy="adaptive", **settings)
     await until(lambda: "Sharing load" in proxy.log)
     return proxy
 
@@ -95,6 +97,36 @@ async def test_killing_redis_under_load_fails_no_request_and_replicas_rejoin(lab
     await clients
     assert set(statuses) == {200}
     assert not any("Traceback" in proxy.log for proxy in proxies)
+
+
+async def test_replicas_share_a_limit_and_no_request_waits_for_redis(lab, redis, tmp_path):
+    (tmp_path / "tenants").write_text("[tenants.default]\nrequests_per_minute = 10")
+    backends, settings = await engines(lab, 1), {"tenants_file": "tenants", "admin_key": "boss"}
+    one, two = [await replica(lab, backends, redis, **settings) for _ in range(2)]
+    for _ in range(8):
+        await one.where()
+    await fleet(one, "pause")
+    await two.reaches("backend_on_hold", 1)  # News comes in order, so the charges are in.
+    await fleet(two, "resume")
+    redis.process.send_signal(signal.SIGSTOP)
+    assert [(await two.post()).status for _ in range(3)] == [200, 200, 429]
+
+
+async def test_one_call_pauses_all_replicas_and_a_new_one_learns_of_it(lab, redis):
+    servers = first, _ = await engines(lab, 2)
+    one = await replica(lab, servers, redis, admin_key="boss")
+    await fleet(one, "pause")
+    await fleet(one, "v1/load_lora_adapter", {"lora_name": "tuned", "lora_path": "/1"})
+    two = await replica(lab, servers, redis, admin_key="boss")
+    await two.reaches("backend_on_hold", 2)
+    waiting = one.begin(chat(model="tuned"))
+    await one.reaches("queue_depth", 1)
+    await fleet(two, "resume")
+    assert (await waiting).status == 200
+
+    one.process.kill()
+    first.backend.models = ["m"]
+    await until(lambda: first.backend.models == ["m", "tuned"])
 
 
 async def test_a_peers_impossible_load_is_ignored(lab, redis):
