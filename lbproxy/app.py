@@ -5,8 +5,10 @@ the core, or one in each worker process.
 """
 
 import asyncio
+import contextlib
 import gc
 import logging
+import os
 import resource
 import socket
 import sys
@@ -159,7 +161,18 @@ class Relay:
             Config.of(settings), core, Forwarder(self._pool, self._watch), buffer
         )
         self._pool.make_way = self.handler.server.make_way
+        self._closing = contextlib.ExitStack()
+        if _wants_traces():
+            self._start_tracing()
         self.abandon, self.drain = self._watch.abandon, self.handler.drain
+
+    def _start_tracing(self) -> None:
+        try:
+            from lbproxy.proxy.tracing import Tracing
+        except ImportError:  # A platform may set the variables for every pod.
+            log.warning("OTEL_* variables ask for traces, which need the extra lbproxy[otel]")
+        else:
+            self.handler.follow = self._closing.enter_context(contextlib.closing(Tracing())).follow
 
     def configure(self, settings: Settings) -> None:
         """Open requests keep the snapshot that they began with."""
@@ -175,3 +188,15 @@ class Relay:
         await self.handler.server.close()
         self._watching.cancel()
         self._pool.close()
+        self._closing.close()
+
+
+def _wants_traces() -> bool:
+    def variable(name: str) -> str:
+        return os.environ.get(f"OTEL_{name}", "").strip().lower()
+
+    if variable("SDK_DISABLED") == "true":
+        return False
+    if exporters := variable("TRACES_EXPORTER"):
+        return "otlp" in exporters or "console" in exporters
+    return bool(variable("EXPORTER_OTLP_ENDPOINT") or variable("EXPORTER_OTLP_TRACES_ENDPOINT"))

@@ -96,6 +96,7 @@ class Record(msgspec.Struct, gc=False, array_like=True):
     asked: Prompt | None = None
     """Names the model and tenant of a request that is refused before it looks for a backend."""
     alias: str | None = None
+    trace_id: str | None = None
     read_id: str | None = None
     """The stored response that it reads or cancels, whose usage is not this request's."""
     uncached: int = 0
@@ -160,25 +161,28 @@ Question = Admit | ModelsOfResponse | SecondsOnHold
 class Lease:
     """One backend for one attempt. Set its `outcome`; leaving its `with` block releases it."""
 
-    __slots__ = ("_ticket", "endpoint", "number", "outcome", "reason", "uncached", "usage")
+    __slots__ = (
+        "endpoint", "number", "outcome", "reason", "ticket", "traceparent", "uncached", "usage",
+    )  # fmt: skip
 
     def __init__(
         self, ticket: "Ticket", number: int, endpoint: Endpoint, reason: str, uncached: int
     ) -> None:
-        self._ticket, self.number, self.endpoint, self.reason = ticket, number, endpoint, reason
+        self.ticket, self.number, self.endpoint, self.reason = ticket, number, endpoint, reason
         self.uncached = uncached
         """The tokens that the backend will probably have to prefill."""
         self.outcome = Outcome.LEFT
         self.usage: Usage | None = None
+        self.traceparent: str | None = None
 
     def first_token(self) -> None:
-        self._ticket.first_token(self.number)
+        self.ticket.first_token(self.number)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ticket.release(self.number, self.outcome, self.usage)
+        self.ticket.release(self.number, self.outcome, self.usage)
 
 
 class Ticket(ABC):

@@ -116,6 +116,8 @@ def _as_text(now: str, prompt: Prompt | None, r: Record) -> str:
         line += " estimated=true"
     if r.alias:
         line += f" alias={_quoted(r.alias)}"
+    if r.trace_id:
+        line += f" trace_id={r.trace_id}"
     if r.attempts > 1:
         line += f" attempts={r.attempts}"
     return f"{line} error={r.error}\n" if r.error else line + "\n"
@@ -140,6 +142,7 @@ def _as_json(now: str, prompt: Prompt | None, r: Record) -> str:
         "output_tokens": r.usage and r.usage.output,
         "estimated": r.estimated is not None,
         "alias": r.alias,
+        "trace_id": r.trace_id,
         "attempts": r.attempts,
         "error": r.error,
     }

@@ -42,6 +42,8 @@ class Forwarder:
                 break
             with lease:
                 sent = await adapt(lease) if adapt else call
+                if lease.traceparent:
+                    sent = sent.under(lease.traceparent)
                 origin = self.pool.origin(lease.endpoint)
                 record.backend, record.reason = origin.name, lease.reason
                 record.attempts += 1

@@ -1,5 +1,6 @@
 """A request that is to be forwarded: what it needs of the core, and what a backend is sent."""
 
+import re
 from typing import Any, Self
 
 import msgspec
@@ -19,6 +20,7 @@ from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.pool import Origin
 
+_TRACEPARENT = re.compile(rb"(?im)^traceparent:.*\n")
 _ENGINE_FREE = (Kind.PLAIN, Kind.STORED)
 
 
@@ -70,6 +72,11 @@ class Call(msgspec.Struct, frozen=True, gc=False):
         target = request.raw_path if request.raw_path[0] == "/" else request.rel_url.raw_path_qs
         rank = headers.get("x-data-parallel-rank")
         return cls(route, request.method.encode(), to_bytes(target), lines, rank, body, needs)
+
+    def under(self, traceparent: str) -> Self:
+        """A copy that makes the backend's span a child of ours, in place of the caller's."""
+        lines = _TRACEPARENT.sub(b"", self.lines) + b"traceparent: %b\r\n" % traceparent.encode()
+        return msgspec.structs.replace(self, lines=lines)
 
     def head(self, origin: Origin) -> bytes:
         lines = self.lines

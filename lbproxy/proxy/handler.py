@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from urllib.parse import unquote
 
@@ -29,6 +30,8 @@ class Handler:
         self.config = config
         self.server = Server(self.handle, self._record_malformed, config.settings.idle_timeout)
         self._core, self._forwarder, self._buffer = core, forwarder, buffer
+        self.follow: Callable[[Ticket, web.BaseRequest], Ticket] | None = None
+        """Wraps each ticket, if tracing is on."""
         self._open: set[Reply] = set()
         self._emptied = asyncio.Event()
         self._draining = self._closed = False
@@ -39,7 +42,10 @@ class Handler:
         self._open.add(reply)
         self.server.idle.pop(request.protocol, None)
         try:
-            with self._core.ticket(record) as ticket, reply:
+            ticket = self._core.ticket(record)
+            if self.follow:
+                ticket = self.follow(ticket, request)
+            with ticket, reply:
                 await self._serve(request, config, ticket, reply)
         finally:
             self._open.remove(reply)

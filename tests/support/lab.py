@@ -36,7 +36,7 @@ async def until(condition):
 
 
 def clean_environment(**variables):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("LBPROXY_")}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("LBPROXY_", "OTEL_"))}
     return inherited | variables
 
 
