@@ -1,10 +1,34 @@
-# Apply this folder in the namespace of the vLLM pods. See docs/deploying.md.
+# Made from the chart by config/make_manifests.sh. docs/deploying.md says how to apply it.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: lbproxy
+spec:
+  maxUnavailable: 1
+  # With no backend up, no pod is ready, and that must not block a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: { app: lbproxy }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: lbproxy
+  labels: { app: lbproxy }
+spec:
+  selector: { app: lbproxy }
+  ports:
+    - { name: http, port: 8080, targetPort: http }
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: lbproxy
 spec:
-  replicas: 1 # For more, see docs/scaling.md.
+  replicas: 2
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
   selector:
     matchLabels: { app: lbproxy }
   template:
@@ -13,52 +37,76 @@ spec:
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8080"
+        prometheus.io/scheme: http
     spec:
       serviceAccountName: lbproxy
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 310 # Above LBPROXY_DRAIN_TIMEOUT, so that streams can end.
+      # Above LBPROXY_DRAIN_TIMEOUT, so that streams can end.
+      terminationGracePeriodSeconds: 310
       securityContext:
         runAsNonRoot: true
         seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app: lbproxy }
       containers:
         - name: lbproxy
-          image: registry.example/lbproxy:0.1.0 # Build the Dockerfile and push it yourself.
+          image: registry.example/lbproxy:0.1.0
           env:
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: { fieldPath: metadata.namespace }
             - name: LBPROXY_BACKENDS
-              value: k8s://$(POD_NAMESPACE):8000?selector=app%3Dvllm
+              value: "k8s://$(POD_NAMESPACE):8000?selector=app%3Dvllm"
+            - name: LBPROXY_DRAIN_TIMEOUT
+              value: "300"
             - name: LBPROXY_LOG_FORMAT
-              value: json
-          envFrom:
-            - secretRef: { name: lbproxy, optional: true } # LBPROXY_API_KEYS and the other keys.
+              value: "json"
+            - name: LBPROXY_API_KEYS_FILE
+              value: /etc/lbproxy/LBPROXY_API_KEYS
+            - name: LBPROXY_ADMIN_KEY_FILE
+              value: /etc/lbproxy/LBPROXY_ADMIN_KEY
+            - name: LBPROXY_BACKEND_API_KEY
+              valueFrom:
+                secretKeyRef: { name: lbproxy, key: LBPROXY_BACKEND_API_KEY, optional: true }
+            - name: LBPROXY_REDIS_URL
+              valueFrom:
+                secretKeyRef: { name: lbproxy, key: LBPROXY_REDIS_URL, optional: true }
+          volumeMounts:
+            - { name: files, mountPath: /etc/lbproxy, readOnly: true }
           ports:
             - { name: http, containerPort: 8080 }
           startupProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /health, port: http, scheme: HTTP }
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
-            httpGet: { path: /ready, port: http }
+            httpGet: { path: /ready, port: http, scheme: HTTP }
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /health, port: http, scheme: HTTP }
             timeoutSeconds: 5
           resources:
-            requests: { cpu: 500m, memory: 256Mi }
-            limits: { memory: 2Gi } # Request bodies may take LBPROXY_MAX_BUFFER_SIZE of it.
+            limits:
+              memory: 2Gi
+            requests:
+              cpu: 500m
+              memory: 256Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: lbproxy
-spec:
-  selector: { app: lbproxy }
-  ports:
-    - { name: http, port: 8080, targetPort: http }
+      volumes:
+        - name: files
+          projected:
+            sources:
+              # Without the Secret, or one of these entries, the pod does not start.
+              - secret:
+                  name: lbproxy
+                  items:
+                    - { key: LBPROXY_API_KEYS, path: LBPROXY_API_KEYS }
+                    - { key: LBPROXY_ADMIN_KEY, path: LBPROXY_ADMIN_KEY }

@@ -1,3 +1,5 @@
+# Made from the chart by config/make_manifests.sh. docs/deploying.md says how to apply it.
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -7,7 +9,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: lbproxy
-rules: # Each kind of source needs one of these. Delete the other.
+rules:
   # k8s://namespace/service:port
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]

@@ -19,7 +19,7 @@ import yaml
 
 from lbproxy.fleet.sources import kubernetes
 from lbproxy.fleet.sources.addresses import parse_source
-from lbproxy.settings import load_settings
+from tests.services.chart import EVERYTHING, render, settings_in_pod
 from tests.services.programs import ROOT, free_ports, run, running
 from tests.support.lab import PATIENCE, until
 
@@ -96,12 +96,12 @@ def cluster(tmp_path_factory):
 class Namespace:
     """Holds the manifests, under the strictest Pod Security level."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, manifests=MANIFESTS):
         self.cluster, self.name = cluster, f"test-{secrets.token_hex(4)}"
         labels = {"pod-security.kubernetes.io/warn": "restricted"}
         metadata = {"name": self.name, "labels": labels}
         cluster.must("POST", "/api/v1/namespaces", {"metadata": metadata})
-        for manifest in MANIFESTS:
+        for manifest in manifests:
             path = self.path(manifest["apiVersion"], f"{manifest['kind'].lower()}s")
             cluster.must("POST", f"{path}?fieldValidation=Strict", manifest)
 
@@ -186,16 +186,31 @@ async def test_the_role_allows_nothing_more(namespace):
 
 
 async def test_the_deployment_finds_pods_with_its_own_settings(namespace, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    for variable in pod_template()["spec"]["containers"][0]["env"]:
-        value = variable.get("value", "").replace("$(POD_NAMESPACE)", namespace.name)
-        monkeypatch.setenv(variable["name"], value)
-    settings, warnings = load_settings({})
-    assert not warnings
-    assert pod_template()["spec"]["terminationGracePeriodSeconds"] > settings.drain_timeout
+    settings = settings_in_pod(MANIFESTS, tmp_path, monkeypatch, namespace.name)
     namespace.add_pod(1)
     async with watching(str(*settings.backends)) as watch:
         await becomes(watch, 1)
+
+
+@pytest.mark.parametrize("values", [EVERYTHING, {"secret": {"files": []}, "rbac": {"pods": False}}])
+async def test_it_accepts_what_the_chart_renders(cluster, values):
+    # The operators' own schemas are not at hand, so for their kinds only the envelope is checked.
+    for group, version, kind in [
+        ("monitoring.coreos.com", "v1", "ServiceMonitor"),
+        ("keda.sh", "v1alpha1", "ScaledObject"),
+    ]:
+        plural = f"{kind.lower()}s"
+        anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        served = {"name": version, "served": True, "storage": True}
+        spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+        spec["versions"] = [served | {"schema": {"openAPIV3Schema": anything}}]
+        definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+        cluster.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        path = f"/apis/{group}/{version}/{plural}"
+        await until(lambda path=path: cluster.call("GET", path)[0].status == 200)
+    namespace = Namespace(cluster, render(values))
+    deployment = cluster.must("GET", namespace.path("apps/v1", "deployments", "lbproxy"))
+    assert deployment["spec"]["replicas"] == 2
 
 
 async def test_follows_a_service(cluster, namespace):

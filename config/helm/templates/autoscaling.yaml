@@ -1,0 +1,25 @@
+{{- with .Values.autoscaling }}
+{{- if .enabled -}}
+{{- $ours := printf "{namespace=%q}" $.Release.Namespace -}}
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: {{ .deployment }}
+spec:
+  scaleTargetRef: { name: {{ .deployment }} }
+  minReplicaCount: {{ .min }}
+  maxReplicaCount: {{ .max }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown: # A pod takes its cache with it, and minutes to come back.
+          stabilizationWindowSeconds: 600
+          policies: [{ type: Pods, value: 1, periodSeconds: 120 }]
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: {{ .prometheus }}
+        threshold: {{ quote .requestsPerPod }}
+        query: sum(lbproxy_queue_depth{{ $ours }}) + (sum(lbproxy_backend_inflight{{ $ours }}) or vector(0))
+{{- end }}
+{{- end }}

@@ -1,0 +1,153 @@
+{{- $name := .Release.Name }}
+{{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.tlsSecret) }}
+{{- $files := dict }}
+{{- with .Values.tenants }}{{ $_ := set $files "tenants" . }}{{ end }}
+{{- with .Values.models }}{{ $_ := set $files "models" . }}{{ end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  selector:
+    matchLabels: { app: {{ $name }} }
+  template:
+    metadata:
+      labels: { app: {{ $name }} }
+      {{- if not .Values.serviceMonitor.enabled }}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
+        prometheus.io/scheme: {{ lower $scheme }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      # Above LBPROXY_DRAIN_TIMEOUT, so that streams can end.
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app: {{ $name }} }
+      {{- range $key, $value := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" }}
+      {{- with $value }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: lbproxy
+          image: {{ .Values.image }}
+          env:
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: { fieldPath: metadata.namespace }
+            {{- if hasKey .Values.settings "DRAIN_TIMEOUT" }}{{ fail "set drainSeconds, not DRAIN_TIMEOUT: the grace period follows it" }}{{ end }}
+            {{- range $key, $value := merge (dict "DRAIN_TIMEOUT" .Values.drainSeconds) .Values.settings }}
+            - name: LBPROXY_{{ $key | upper | trimPrefix "LBPROXY_" }}
+              {{- /* As JSON, a million stays 1000000, and a list is one that lbproxy reads. */}}
+              value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
+            {{- end }}
+            {{- range .Values.secret.files }}
+            - name: {{ . }}_FILE
+              value: /etc/lbproxy/{{ . }}
+            {{- end }}
+            {{- range list "LBPROXY_BACKEND_API_KEY" "LBPROXY_REDIS_URL" }}
+            {{- if not (has . $.Values.secret.files) }}
+            - name: {{ . }}
+              valueFrom:
+                secretKeyRef: { name: {{ $.Values.secret.name }}, key: {{ . }}, optional: true }
+            {{- end }}
+            {{- end }}
+            {{- range $file, $_ := $files }}
+            - name: LBPROXY_{{ upper $file }}_FILE
+              value: /etc/lbproxy/{{ $file }}.toml
+            {{- end }}
+            {{- if .Values.tlsSecret }}
+            - name: LBPROXY_TLS_CERT_FILE
+              value: /etc/lbproxy/tls.crt
+            - name: LBPROXY_TLS_KEY_FILE
+              value: /etc/lbproxy/tls.key
+            {{- end }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          volumeMounts:
+            - { name: files, mountPath: /etc/lbproxy, readOnly: true }
+          ports:
+            - { name: http, containerPort: 8080 }
+          startupProbe:
+            httpGet: { path: /health, port: http, scheme: {{ $scheme }} }
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: { path: /ready, port: http, scheme: {{ $scheme }} }
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: { path: /health, port: http, scheme: {{ $scheme }} }
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+      volumes:
+        - name: files
+          projected:
+            sources:
+              {{- with .Values.secret.files }}
+              # Without the Secret, or one of these entries, the pod does not start.
+              - secret:
+                  name: {{ $.Values.secret.name }}
+                  items:
+                    {{- range . }}
+                    - { key: {{ . }}, path: {{ . }} }
+                    {{- end }}
+              {{- end }}
+              {{- if $files }}
+              - configMap: { name: {{ $name }} }
+              {{- end }}
+              {{- with .Values.tlsSecret }}
+              - secret: { name: {{ . }} }
+              {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: { app: {{ $name }} }
+spec:
+  selector: { app: {{ $name }} }
+  ports:
+    - { name: http, port: 8080, targetPort: http }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+spec:
+  maxUnavailable: 1
+  # With no backend up, no pod is ready, and that must not block a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: { app: {{ $name }} }
+{{- if $files }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+data:
+  {{- range $file, $text := $files }}
+  {{- if not (kindIs "string" $text) }}{{ fail (printf "%s must be the text of a TOML file" $file) }}{{ end }}
+  {{ $file }}.toml: {{ quote $text }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,58 @@
+# Install in the namespace of the vLLM pods. docs/deploying.md has the steps.
+
+# There is no published image: build the Dockerfile, and push it yourself.
+image: registry.example/lbproxy:0.1.0
+imagePullSecrets: []
+replicas: 2
+
+# Any of docs/settings.md, without LBPROXY_. Keys belong in the Secret.
+settings:
+  BACKENDS: k8s://$(POD_NAMESPACE):8000?selector=app%3Dvllm
+  LOG_FORMAT: json
+# More variables, as in a pod's `env`: OTEL_EXPORTER_OTLP_ENDPOINT, for one.
+env: []
+
+# You make this Secret. Its entries under `files` are mounted and followed as they change, and no
+# pod starts without them. LBPROXY_BACKEND_API_KEY and LBPROXY_REDIS_URL, unless you add them
+# there, are optional and read at start.
+secret:
+  name: lbproxy
+  files: [LBPROXY_API_KEYS, LBPROXY_ADMIN_KEY]
+
+# The text of the tenants file and of the models file, as from `--set-file tenants=tenants.toml`.
+# An upgrade that changes the text restarts no pod.
+tenants: ""
+models: ""
+
+# A Secret of type kubernetes.io/tls, to serve HTTPS. It is followed as it is renewed.
+tlsSecret: ""
+
+# How long open requests get when a pod is told to stop.
+drainSeconds: 300
+
+resources:
+  requests: { cpu: 500m, memory: 256Mi }
+  limits: { memory: 2Gi } # Request bodies may take 1.5 times LBPROXY_MAX_BUFFER_SIZE of it.
+nodeSelector: {}
+tolerations: []
+
+# The kinds of source that the Role allows: k8s://namespace/service:port needs endpointslices, and
+# k8s://namespace:port?selector= needs pods.
+rbac:
+  endpointslices: true
+  pods: true
+
+# For the Prometheus Operator, in place of the pods' prometheus.io annotations.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  tlsConfig: {} # With tlsSecret.
+
+# An example for KEDA: scales vLLM's Deployment on the requests that are open or waiting.
+autoscaling:
+  enabled: false
+  deployment: vllm
+  prometheus: http://prometheus.monitoring:9090
+  requestsPerPod: 32
+  min: 1
+  max: 8
