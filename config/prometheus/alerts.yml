@@ -1,8 +1,11 @@
 groups:
   - name: lbproxy
     rules:
+      # A replica is known by its job, by its pod's label, or by what it has served in the last day.
       - alert: LbproxyDown
-        expr: up{job="lbproxy"} == 0
+        expr: >
+          up{job="lbproxy"} == 0 or up{app="lbproxy"} == 0
+          or (up == 0 and on (job, instance) last_over_time(lbproxy_ring_steps_count[1d]))
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -10,14 +13,16 @@ groups:
 
       # Also fires for an empty fleet, which has no series. Delete it if you scale to zero.
       - alert: LbproxyNoBackend
-        expr: up{job="lbproxy"} == 1 unless on (instance) lbproxy_backend_up == 1
+        expr: >
+          (up == 1 and on (job, instance) lbproxy_ring_steps_count)
+          unless on (job, instance) (lbproxy_backend_up == 1 or lbproxy_backend_on_hold == 1)
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has no backend that takes requests."
 
       - alert: LbproxyBackendDown
-        expr: max by (backend) (lbproxy_backend_up) == 0
+        expr: max by (backend) (lbproxy_backend_up) == 0 unless on (backend) lbproxy_backend_on_hold == 1
         for: 10m
         labels: { severity: warning }
         annotations:
@@ -31,6 +36,16 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} get a 5xx."
+
+      # Their status is 200, so the alert above does not see them.
+      - alert: LbproxyBrokenAnswers
+        expr: >
+          sum by (model) (rate(lbproxy_broken_answers_total[5m]))
+          / sum by (model) (rate(lbproxy_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of answers from {{ $labels.model }} break off."
 
       - alert: LbproxyShedding
         expr: sum by (error) (rate(lbproxy_errors_total{error=~"queue_full|queue_timeout|buffer_full"}[5m])) > 0

@@ -77,7 +77,10 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
 
 
 def _tenant_families(recorder: Recorder) -> Iterator[Metric]:
-    bills, limited = recorder.bills.items(), recorder.rate_limited
+    bills, limited = (
+        recorder.bills.items(),
+        dict.fromkeys(recorder.tenants, 0) | recorder.rate_limited,
+    )
     yield _family("rate_limited_total", "Requests past a tenant's limit.", "tenant", limited)
     requests = {labels: bill.requests for labels, bill in bills}
     yield _family("billed_requests_total", "Answered requests.", "model tenant", requests)

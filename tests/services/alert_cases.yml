@@ -4,12 +4,25 @@ tests:
   - interval: 1m
     input_series:
       - { series: 'up{job="lbproxy", instance="dead"}', values: 0x40 }
-      - { series: 'up{job="lbproxy", instance="empty"}', values: 1x40 }
-      - { series: 'up{job="lbproxy", instance="cut-off"}', values: 1x40 }
-      - { series: 'up{job="lbproxy", instance="fine"}', values: 1x40 }
-      - { series: 'lbproxy_backend_up{instance="cut-off", backend="a"}', values: 0x40 }
-      - { series: 'lbproxy_backend_up{instance="fine", backend="a"}', values: 1x40 }
-      - { series: 'lbproxy_backend_up{instance="fine", backend="b"}', values: 0x40 }
+      - { series: 'up{job="pods", instance="never-up", app="lbproxy"}', values: 0x40 }
+      - { series: 'up{job="pods", instance="died"}', values: 1x5 0x35 }
+      - { series: 'lbproxy_ring_steps_count{job="pods", instance="died"}', values: 0x5 }
+      - { series: 'up{job="pods", instance="another-program"}', values: 0x40 }
+      - { series: 'up{job="pods", instance="a-third-program"}', values: 1x40 }
+      - { series: 'up{job="pods", instance="empty"}', values: 1x40 }
+      - { series: 'lbproxy_ring_steps_count{job="pods", instance="empty"}', values: 1x40 }
+      - { series: 'up{job="pods", instance="cut-off"}', values: 1x40 }
+      - { series: 'lbproxy_ring_steps_count{job="pods", instance="cut-off"}', values: 1x40 }
+      - { series: 'up{job="pods", instance="fine"}', values: 1x40 }
+      - { series: 'lbproxy_ring_steps_count{job="pods", instance="fine"}', values: 1x40 }
+      - { series: 'up{job="pods", instance="paused"}', values: 1x40 }
+      - { series: 'lbproxy_ring_steps_count{job="pods", instance="paused"}', values: 1x40 }
+      - { series: 'lbproxy_backend_up{job="pods", instance="cut-off", backend="a"}', values: 0x40 }
+      - { series: 'lbproxy_backend_up{job="pods", instance="fine", backend="a"}', values: 1x40 }
+      - { series: 'lbproxy_backend_up{job="pods", instance="fine", backend="b"}', values: 0x40 }
+      - { series: 'lbproxy_backend_on_hold{job="pods", instance="paused", backend="a"}', values: 1x40 }
+      - { series: 'lbproxy_broken_answers_total{model="failing"}', values: 0+3x40 }
+      - { series: 'lbproxy_broken_answers_total{model="fine"}', values: 4x40 }
       - { series: 'lbproxy_requests_total{model="failing", status="200"}', values: 0+90x40 }
       - { series: 'lbproxy_requests_total{model="failing", status="502"}', values: 0+10x40 }
       - { series: 'lbproxy_requests_total{model="fine", status="400"}', values: 0+99x40 }
@@ -30,10 +43,13 @@ tests:
       - expr: ALERTS{alertname="LbproxySlowFirstToken"}
         eval_time: 20m
         exp_samples: []
-      - expr: sum without (alertstate, severity, job) (ALERTS{alertstate="firing"})
+      - expr: sum without (alertstate, severity, job, app) (ALERTS{alertstate="firing"})
         eval_time: 40m
         exp_samples:
           - { labels: '{alertname="LbproxyDown", instance="dead"}', value: 1 }
+          - { labels: '{alertname="LbproxyDown", instance="never-up"}', value: 1 }
+          - { labels: '{alertname="LbproxyDown", instance="died"}', value: 1 }
+          - { labels: '{alertname="LbproxyBrokenAnswers", model="failing"}', value: 1 }
           - { labels: '{alertname="LbproxyNoBackend", instance="empty"}', value: 1 }
           - { labels: '{alertname="LbproxyNoBackend", instance="cut-off"}', value: 1 }
           - { labels: '{alertname="LbproxyBackendDown", backend="b"}', value: 1 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 
 import aiohttp
@@ -30,7 +31,7 @@ def test_each_alert_fires_on_its_fault_alone():
         assert f'alertname="{alert["alert"]}"' in cases.read_text()
 
 
-async def test_every_grafana_query_returns_data(lab, tmp_path):
+async def test_every_query_for_grafana_and_for_billing_returns_data(lab, tmp_path):
     demo = await lab.process([], command=["demo"], health_interval=0.2)
     assert (await demo.post(chat(model="absent"))).status == 404
     await until(lambda: demo.metric("output_tokens_total"))
@@ -46,12 +47,15 @@ async def test_every_grafana_query_returns_data(lab, tmp_path):
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     panels = json.loads((ROOT / "config/grafana/dashboards/lbproxy.json").read_text())["panels"]
     without_data = {target["expr"] for panel in panels for target in panel["targets"]}
+    for page in ("tenants.md", "aliases.md"):
+        (block,) = re.findall(r"(?s)```promql\n(.*?)```", (ROOT / "docs" / page).read_text())
+        without_data.update(block.split("\n\n"))
     assert len(without_data) >= len(panels) > 0
 
     async def all_have_data():
         assert_alive()
         for expression in list(without_data):
-            query = {"query": expression.replace("$__rate_interval", "1m")}
+            query = {"query": re.sub(r"\$__(rate_interval|range)", "1m", expression)}
             with contextlib.suppress(aiohttp.ClientError):  # It is still starting.
                 async with lab.http.get(
                     f"http://{address}/api/v1/query",
