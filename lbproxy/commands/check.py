@@ -14,6 +14,7 @@ from lbproxy.fleet.pages import Cards, EngineStats, parse_metrics, parse_models,
 from lbproxy.fleet.sources.addresses import Target
 from lbproxy.fleet.sources.discovery import listings
 from lbproxy.proxy.access import bearer_line
+from lbproxy.proxy.routes import Routes
 from lbproxy.settings import Settings
 from lbproxy.upstream.pool import Pool
 
@@ -31,6 +32,7 @@ class Finding:
     models_status: int = 0
     cards: Cards | None = None
     stats: EngineStats | None = None
+    is_pooling: bool = False
 
     @property
     def usable(self) -> bool:
@@ -49,7 +51,12 @@ def run(args: argparse.Namespace) -> int:
     print(f"\n{usable} of {len(findings)} backends are usable.")
     for finding in findings:
         advice += (f"{finding.target}: {text}" for text in _backend_advice(finding, settings))
-    for text in (*advice, *_fleet_advice(findings), *_settings_advice(settings)):
+    for text in (
+        *advice,
+        *_fleet_advice(findings),
+        *_name_advice(findings, settings),
+        *_settings_advice(settings),
+    ):
         print(f"- {text}")
     return 0 if usable else 1
 
@@ -106,11 +113,25 @@ async def _examine(target: Target, pool: Pool, key: bytes) -> Finding:
     with contextlib.suppress(OSError):
         if (page := await pool.fetch(target.endpoint, "/metrics", key, TIMEOUT)).status == 200:
             finding.stats = parse_metrics(page.body)
+    if finding.stats and finding.stats.prefix_caching is False:
+        with contextlib.suppress(OSError):
+            finding.is_pooling = await _is_pooling(target, pool, key)
     if key and finding.models_status in (401, 403):
         finding.state = "key refused"
     elif finding.stats and finding.stats.asleep:
         finding.state = "asleep"
     return finding
+
+
+async def _is_pooling(target: Target, pool: Pool, key: bytes) -> bool:
+    """vLLM has only the routes that its model can serve, and answers a GET on those with 405."""
+
+    async def has(route: str) -> bool:
+        return (await pool.fetch(target.endpoint, route, key, TIMEOUT)).status != 404
+
+    return not await has("/v1/completions") and (
+        await has("/v1/embeddings") or await has("/pooling")
+    )
 
 
 def _row(finding: Finding) -> tuple[str, str, str, str, str, str]:
@@ -143,7 +164,7 @@ def _backend_advice(finding: Finding, settings: Settings) -> Iterator[str]:
         yield "its models cannot be read, so it serves only models that no backend lists."
     if finding.stats is None or finding.stats == EngineStats():
         yield "it gives no vLLM metrics, so its cache size is a guess and some stalls go unseen."
-    elif finding.stats.prefix_caching is False:
+    elif finding.stats.prefix_caching is False and not finding.is_pooling:
         yield "prefix caching is off, so placement gains nothing. Use --enable-prefix-caching."
     if finding.stats and (warning := ranks_warning(finding.target.options.ranks, finding.stats)):
         yield warning
@@ -162,7 +183,22 @@ def _fleet_advice(findings: list[Finding]) -> Iterator[str]:
             yield f"max_model_len of {name} differs, so a long prompt fails on some backends only."
 
 
+def _name_advice(findings: list[Finding], settings: Settings) -> Iterator[str]:
+    served = {name for f in findings for name in (*(f.cards or ()), *f.target.options.models)}
+    aliases = settings.models_file or {}
+    if not served:
+        return
+    for alias, shares in aliases.items():
+        for model in (model for model, share in shares.items() if share and model not in served):
+            yield f"The alias {alias!r} leads to {model!r}, which no backend serves."
+    for name, tenant in (settings.tenants_file or {}).items():
+        for model in sorted(set(tenant.models or ()) - served - aliases.keys()):
+            yield f"The tenant {name!r} may use {model!r}, which is no model and no alias."
+
+
 def _settings_advice(s: Settings) -> Iterator[str]:
+    if warning := Routes(s.extra_routes).warning():
+        yield warning
     holds = s.policy().holds
     if (holds or s.no_backend_wait) and not s.max_queue:
         yield "LBPROXY_MAX_QUEUE is 0, so a request that has to wait gets 429 instead."

@@ -46,6 +46,19 @@ async def test_each_kind_of_trouble_gets_advice(lab, lbproxy, tmp_path):
     assert re.findall(r"tenants file has '(\w+)'", run.stdout) == ["caht"]
 
 
+async def test_an_embedding_model_needs_no_cache_but_names_must_exist(lab, lbproxy, tmp_path):
+    (tmp_path / "tenants").write_text('[tenants.default]\nmodels = ["m", "prod", "prdo"]')
+    (tmp_path / "models").write_text("[aliases]\nprod = { m = 9, typo = 1, retired = 0 }")
+    backend = await lab.backend(behave=lambda r: r.reply(405 if "embed" in r.target else 404))
+    backend.metrics = METRICS.replace('prefix_caching="True"', 'prefix_caching="False"')
+    files = ("--tenants-file", "tenants", "--models-file", "models")
+    run = await lbproxy("check", "--backends", backend.url, *files)
+    assert re.findall(r"(?m)^- .*", run.stdout) == [
+        "- The alias 'prod' leads to 'typo', which no backend serves.",
+        "- The tenant 'default' may use 'prdo', which is no model and no alias.",
+    ]
+
+
 async def test_no_usable_backend_exits_1_and_bad_settings_2(lab, lbproxy):
     dead = await lab.backend(started=False)
     assert (await lbproxy("check", LBPROXY_BACKENDS=dead.url)).code == 1
