@@ -19,6 +19,7 @@ from lbproxy.core.accounts import Accounts
 from lbproxy.core.contract import Admit, Core, ModelsOfResponse, Question, SecondsOnHold
 from lbproxy.core.control import Control
 from lbproxy.core.limits import Limits, Rates
+from lbproxy.core.split import Splits
 from lbproxy.core.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.discovery import Discovery
@@ -95,7 +96,8 @@ class LocalCore:
         self._history = History(fleet, recorder)
         status = Status(fleet, recorder, self._history, settings.strategy)
         self.page = Site(fleet, recorder, status, self.reloader, self._control).page
-        self.ticket, self.report = self.dispatcher.ticket, self.dispatcher.report
+        self._splits = Splits(self.dispatcher, settings.stall_timeout)
+        self.ticket, self.report = self._splits.ticket, self.dispatcher.report
         self._tasks: list[asyncio.Task[None]] = []
         self._configure(settings)
         self.reloader.listeners.append(self._configure)
@@ -107,6 +109,7 @@ class LocalCore:
         self._weights |= {name: tenant.weight for name, tenant in tenants.items()}
         for queue in (self.fleet.scheduler.queue, self.fleet.scheduler.admission.queue):
             queue.reweigh()
+        self.fleet.splitter.prefillers.queue.reweigh()
         terms = {n: settings.tenant(n) for n in (*tenants, *settings.api_keys.values()) if n}
         self._recorder.tenants.update(terms)
         self.limits.configure(
@@ -138,6 +141,7 @@ class LocalCore:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._splits.leases.close()
         await self._discovery.close()
         await self.fleet.close()
         self._recorder.close()

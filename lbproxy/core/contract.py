@@ -45,6 +45,7 @@ class Outcome(Enum):
 CLIENT_ERRORS = (
     Outcome.WRONG_MODEL, Outcome.NOT_FOUND, Outcome.TOO_LONG, Outcome.DENIED, Outcome.REFUSED,
 )  # fmt: skip
+MAX_HANDLE_AGE = 15.0  # Half of vLLM's lease, which only a decoder can renew.
 
 
 class Needs(msgspec.Struct, gc=False, array_like=True):
@@ -65,6 +66,19 @@ class Needs(msgspec.Struct, gc=False, array_like=True):
     """The backend gets the proxy's key or none, so a 401 cannot be the caller's mistake."""
     resumes: bool = False
     """It continues an answer that was cut."""
+    splittable: bool = False
+    is_leg: bool = False
+    """It asks for a prefill backend, for the decoder that the ticket has just leased."""
+    names_transfer: bool = False
+    """The body has `kv_transfer_params` of the caller's own, or cannot be searched for them."""
+
+
+class Handle(msgspec.Struct, gc=False, array_like=True):
+    """A prefill backend's `kv_transfer_params`: where a decoder finds one prompt's blocks."""
+
+    params: bytes
+    source: str
+    made_at: float
 
 
 class Usage(msgspec.Struct, gc=False, array_like=True):
@@ -93,6 +107,9 @@ class Record(msgspec.Struct, gc=False, array_like=True):
     stored_id: str | None = None
     resumes: tuple[str, ...] = ()
     """What came of each cut."""
+    prefill_backend: str | None = None
+    handle: Handle | None = None
+    """One that has not been sent. If it is still here at the end, the core frees its blocks."""
     asked: Prompt | None = None
     """Names the model and tenant of a request that is refused before it looks for a backend."""
     alias: str | None = None
@@ -162,7 +179,8 @@ class Lease:
     """One backend for one attempt. Set its `outcome`; leaving its `with` block releases it."""
 
     __slots__ = (
-        "endpoint", "number", "outcome", "reason", "ticket", "traceparent", "uncached", "usage",
+        "endpoint", "number", "outcome", "reason", "splits", "ticket", "traceparent", "uncached",
+        "usage",
     )  # fmt: skip
 
     def __init__(
@@ -171,6 +189,8 @@ class Lease:
         self.ticket, self.number, self.endpoint, self.reason = ticket, number, endpoint, reason
         self.uncached = uncached
         """The tokens that the backend will probably have to prefill."""
+        self.splits = False
+        """Whether to ask for a prefill leg."""
         self.outcome = Outcome.LEFT
         self.usage: Usage | None = None
         self.traceparent: str | None = None

@@ -87,7 +87,7 @@ class Failures:
         barred = {member.backend for member, _ in self._all}
         if (last := self.latest) is None:
             return barred
-        member, model, roster = self._all[-1][0], needs.prompt.model, self._fleet.scheduler.roster
+        member, model = self._all[-1][0], needs.prompt.model
         outcomes = [outcome for _, outcome in self._all]
         if last is Outcome.HALTED:
             await self._require_parting(member)
@@ -98,6 +98,7 @@ class Failures:
             or (last in _VAGUE and sum(outcome in _VAGUE for outcome in outcomes) > 1)
         ):
             raise no_backend()
+        roster = self._fleet.splitter.scheduler_for(model).roster
         if last is Outcome.WRONG_MODEL and model and roster.is_listed(model):
             barred.update(backend for backend in roster if backend.presumed)
         elif last is Outcome.TOO_LONG:
@@ -121,7 +122,7 @@ class Failures:
             await asyncio.shield(self._fleet.prober.probe_soon(member))
             is_broken = member.health.misses or member.health.standing is not Standing.FIT
             if is_broken and not barred.issuperset(
-                self._fleet.scheduler.roster.group(model).members
+                self._fleet.splitter.scheduler_for(model).roster.group(model).members
             ):
                 return
             if not self._budget.spend():

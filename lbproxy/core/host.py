@@ -67,7 +67,7 @@ class Host:
         try:
             if isinstance(message, link.Acquire):
                 lease = await self._tickets[message.id].acquire(message.needs)
-                terms = (lease.number, lease.endpoint, lease.reason, lease.uncached)
+                terms = (lease.number, lease.endpoint, lease.reason, lease.uncached, lease.splits)
                 answer = link.Leased(message.id, *terms)
             elif isinstance(message, link.Ask):
                 answer = link.Told(message.id, await self._core.ask(message.question))

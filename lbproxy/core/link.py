@@ -80,6 +80,7 @@ class Leased(Message):
     endpoint: Endpoint
     reason: str
     uncached: int
+    splits: bool
 
 
 class Page(Message):

@@ -85,7 +85,9 @@ class RemoteTicket(Ticket):
 
     async def acquire(self, needs: Needs) -> Lease:
         terms: link.Leased = await self._core.request(link.Acquire(self._id, needs))
-        return Lease(self, terms.lease, terms.endpoint, terms.reason, terms.uncached)
+        lease = Lease(self, terms.lease, terms.endpoint, terms.reason, terms.uncached)
+        lease.splits = terms.splits
+        return lease
 
     def first_token(self, lease: int) -> None:
         self._core.link.send(link.FirstToken(self._id, lease))

@@ -95,6 +95,7 @@ class Replicas:
         self._news = asyncio.Event()
         self._peers: dict[str, _Heard] = {}
         self._journal = fleet.scheduler.placer.journal = Journal(self._news.set)
+        fleet.splitter.prefillers.placer.journal = self._journal
         self._connected: bool | None = None
         self._orders: deque[Order] = deque(maxlen=MAX_UNSENT_ORDERS)
         control.listeners.append(self._share)
@@ -175,7 +176,7 @@ class Replicas:
         for tenant, (requests, tokens) in update.charges.items():
             self._limits.charge(tenant, requests, tokens, by_peer=True)
         if (heard := self._peers.get(update.replica)) is None:
-            heard = self._peers[update.replica] = _Heard(Peer(self._fleet.scheduler, self._find))
+            heard = self._peers[update.replica] = _Heard(Peer(self._fleet.splitter, self._find))
         changed = heard.loads | update.loads
         heard.at, heard.loads = self._loop.time(), update.loads
         self._apply(changed)

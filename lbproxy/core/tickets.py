@@ -37,16 +37,14 @@ class Dispatcher:
         self.stored = StoredResponses(fleet)
         self._stalls = StallJudge(fleet, stall_timeout)
 
-    def ticket(self, record: Record) -> Ticket:
-        return LocalTicket(self, record)
-
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
         self._stalls.report(activity, reporter)
 
 
 class LocalTicket(Ticket):
     __slots__ = (
-        "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt", "_waiter",
+        "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt", "_scheduler",
+        "_waiter",
     )  # fmt: skip
 
     def __init__(self, dispatcher: Dispatcher, record: Record) -> None:
@@ -56,7 +54,7 @@ class LocalTicket(Ticket):
         self._leases: dict[int, tuple[Member, Booking, Needs]] = {}
         self._only: list[Backend] | None = None
         self._waiter: Waiter | None = None
-        self._issued = 0
+        self._scheduler, self._issued = dispatcher.scheduler, 0
 
     async def acquire(self, needs: Needs) -> Lease:
         dispatcher, prompt = self._dispatcher, needs.prompt
@@ -72,7 +70,9 @@ class LocalTicket(Ticket):
                 tried = catalog.too_short_for(prompt)
         elif self._failures:
             tried = await self._failures.bar(needs)
-        scheduler = dispatcher.scheduler
+        if dispatcher.fleet.has_roles:
+            self._scheduler = dispatcher.fleet.splitter.scheduler_for(prompt.model, self._only)
+        scheduler = self._scheduler
         if booking := scheduler.place(prompt, tried, self._only, admitted=admitted) or (
             None if needs.queues else scheduler.place_at_once(prompt, tried, self._only)
         ):
@@ -118,7 +118,7 @@ class LocalTicket(Ticket):
     def close(self) -> None:
         dispatcher, record = self._dispatcher, self.record
         if self._waiter:
-            dispatcher.scheduler.cancel(self._waiter)
+            self._scheduler.cancel(self._waiter)
             self._waiter = None
         while self._leases:
             self.release(next(iter(self._leases)), Outcome.LEFT, None)

@@ -14,9 +14,10 @@ from lbproxy.fleet.catalog import Catalog
 from lbproxy.fleet.health import Health, State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.prober import Prober
-from lbproxy.fleet.sources.addresses import Options, Target
-from lbproxy.routing.backend import Standing
+from lbproxy.fleet.sources.addresses import PREFILL, Options, Target
+from lbproxy.routing.backend import Backend, Standing
 from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.split import Splitter
 from lbproxy.upstream.endpoint import Endpoint
 from lbproxy.upstream.pool import Pool
 
@@ -35,9 +36,11 @@ class Fleet:
     def __init__(
         self, scheduler: Scheduler, pool: Pool, credentials: bytes, health_interval: float
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.splitter = scheduler, Splitter(scheduler)
+        """The first has the decoders, which without roles are all backends."""
+        self.has_roles = self.expects_roles = False  # The latter: by a source that may be empty.
         self.members: dict[Endpoint, Member] = {}
-        self.prober = Prober(pool, credentials, health_interval, scheduler, self._on_sleep)
+        self.prober = Prober(pool, credentials, health_interval, self.splitter, self._on_sleep)
         self.catalog = Catalog(self.members.values(), self.prober)
         self.abandon_listeners: list[Callable[[str, bool], None]] = []
         """Each hears a backend's name, and whether to give up its begun streams as well."""
@@ -79,6 +82,9 @@ class Fleet:
     def at(self, url: str) -> list[Member]:
         return [member for member in self.members.values() if member.endpoint.url == url]
 
+    def scheduler_of(self, member: Member) -> Scheduler:
+        return self.splitter.scheduler_of(member.backend)
+
     def is_up(self, member: Member) -> bool:
         """Whether it takes requests: it is fit, or it is the last resort of one of its models."""
         backend = member.backend
@@ -87,7 +93,7 @@ class Fleet:
         if member.health.state in (State.UP, State.TRIAL):
             return True
         models: Iterable[str | None] = backend.models or (None,)
-        return not all(self.scheduler.roster.group(model).members for model in models)
+        return not all(self.scheduler_of(member).roster.group(model).members for model in models)
 
     def bound(self, member: Member) -> float | None:
         """Its present load bound, among the backends of its first model; None while it is unfit."""
@@ -123,6 +129,7 @@ class Fleet:
 
     async def _reconcile(self, at_start: bool) -> None:
         wanted = self._wanted()
+        self.has_roles = self.expects_roles or any(options.role for options in wanted.values())
         await asyncio.sleep(0)  # Each step is a pass over the fleet; streams go on in between.
         leaving = [member for endpoint, member in self.members.items() if endpoint not in wanted]
         for member in leaving:
@@ -137,7 +144,8 @@ class Fleet:
         for endpoints in _batches([e for e in wanted if e not in self.members]):
             await asyncio.sleep(0)
             joining = [self._admit(e, wanted[e], at_start) for e in endpoints]
-            self.scheduler.add([member.backend for member in joining])
+            for scheduler, backends in self._by_scheduler(joining).items():
+                scheduler.add(backends)
             for member in joining:
                 probes.append(asyncio.Event())
                 self._followers[member] = keep_running(partial(self._follow, member, probes[-1]))
@@ -148,7 +156,8 @@ class Fleet:
                 self._followers.pop(member).cancel()
                 del self.members[member.endpoint]
                 self.catalog.forget(member)
-            self.scheduler.remove([member.backend for member in members])
+            for scheduler, backends in self._by_scheduler(members).items():
+                scheduler.remove(backends)
             await asyncio.sleep(0)
         self._drained &= {endpoint.url for endpoint in wanted}  # A new pod may get the address.
 
@@ -161,14 +170,32 @@ class Fleet:
         member.leaving, member.present_at_start = False, at_start
         member.drained = endpoint.url in self._drained
         self.members[endpoint] = member
+        self._cast(member)
         member.sync()
         return member
 
     def _reweigh(self, member: Member, options: Options) -> None:
         member.options = options
-        self.scheduler.roster.remove([member.backend])
-        self.scheduler.roster.add({member.backend: options.weight})
+        former = self.scheduler_of(member)
+        if member.backend.is_prefiller == (options.role == PREFILL):
+            former.roster.remove([member.backend])
+        else:
+            former.remove([member.backend])
+            self._cast(member)
+        self.scheduler_of(member).roster.add({member.backend: options.weight})
         member.sync()
+        self.scheduler_of(member).refresh()
+
+    def _cast(self, member: Member) -> None:
+        backend, is_prefiller = member.backend, member.options.role == PREFILL
+        if backend.is_prefiller != is_prefiller:  # Each scheduler numbers its own caches.
+            backend.is_prefiller, backend.cache.id = is_prefiller, 0
+
+    def _by_scheduler(self, members: list[Member]) -> dict[Scheduler, list[Backend]]:
+        pools: dict[Scheduler, list[Backend]] = {}
+        for member in members:
+            pools.setdefault(self.scheduler_of(member), []).append(member.backend)
+        return pools
 
     async def _follow(self, member: Member, settled: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -198,7 +225,7 @@ class Fleet:
         self.catalog.note(member, earlier_models)
         for listener in self.change_listeners:
             listener(member)
-        self.scheduler.refresh()
+        self.scheduler_of(member).refresh()
 
     def _on_sleep(self, member: Member) -> None:
         """What waits on a paused engine will be served in the end, so it moves only for a gain."""

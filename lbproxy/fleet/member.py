@@ -36,6 +36,8 @@ class Member:
         self.tells_pauses = True  # Until `/is_paused` turns out not to exist.
         self.on_hold = False  # An admin has paused it, or put it to sleep, through the proxy.
         self.aborted_at = -1.0  # When an admin last had it abort requests.
+        self.legs = 0  # Prompts that it computes for decoders.
+        self.leases = 0  # Handles of a prefill backend for which it may still keep blocks.
         self.ease = 1.0
         self._on_change = on_change
         self._logged = State.STARTING

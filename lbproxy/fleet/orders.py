@@ -52,7 +52,7 @@ class Orders:
                 member.aborted_at = self._time()
         elif order.kind == "forget":
             for member in reached:
-                self._fleet.scheduler.index.forget(member.backend)
+                self._fleet.scheduler_of(member).index.forget(member.backend)
         elif key not in self.kept or self.kept[key].at < order.at:
             self._keep(key, order)
             # As one change, or the first server to return would get every request that waits.
@@ -101,7 +101,7 @@ class Orders:
         else:
             spans[-1][1] = self._time()
         member.backend.held_until = spans[-1][1]
-        self._fleet.scheduler.roster.invalidate()
+        self._fleet.scheduler_of(member).roster.invalidate()
         member.sync()
 
 

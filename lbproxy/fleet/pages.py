@@ -17,6 +17,8 @@ _SAMPLE = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:cache|kv_offload)_config_info|engine_sleep_state"
     rb"|(?:prompt|generation)_tokens_total|(?:gpu_)?prefix_cache_(?:queries|hits)_total"
     rb"|external_prefix_cache_hits_total|num_requests_(?:running|waiting)"
+    rb"|nixl_(?:bytes_transferred_sum|num_failed_transfers_total)"
+    rb"|prompt_tokens_cached_by_source_total"
     rb"|request_prefill_(?:time_seconds|kv_computed_tokens)_sum))(\{.*\})? +(\S+)"
 )
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
@@ -41,6 +43,9 @@ class EngineStats:
     waiting: float | None = None
     prefill_seconds: float | None = None
     prefill_tokens: float | None = None
+    pulled_bytes: float | None = None
+    pulled_tokens: float | None = None
+    failed_transfers: float | None = None
 
     @property
     def capacity(self) -> int | None:
@@ -56,7 +61,12 @@ class EngineStats:
             return None
         queried = self.cache_queries - earlier.cache_queries
         found = self.cache_hits - (earlier.cache_hits or 0)
-        found += (self.external_hits or 0) - (earlier.external_hits or 0)
+        external = (self.external_hits or 0) - (earlier.external_hits or 0)
+        # What it pulled from a prefill backend counts as an external hit, and is a miss to us.
+        if self.pulled_tokens is not None:
+            found += max(0, external - (self.pulled_tokens - (earlier.pulled_tokens or 0)))
+        elif not self.pulled_bytes:
+            found += external
         if queried < 0 or found < 0 or self.prefix_caching is False:
             return None
         return Reading(queried, min(found, queried), self.running or 0, self.waiting or 0)
@@ -75,6 +85,8 @@ _COUNTERS = {
     "external_prefix_cache_hits_total": "external_hits",
     "num_requests_running": "running",
     "num_requests_waiting": "waiting",
+    "nixl_bytes_transferred_sum": "pulled_bytes",
+    "nixl_num_failed_transfers_total": "failed_transfers",
     "request_prefill_time_seconds_sum": "prefill_seconds",
     "request_prefill_kv_computed_tokens_sum": "prefill_tokens",
 }
@@ -127,6 +139,9 @@ def parse_metrics(page: bytes, rank: int | None = None) -> EngineStats:
             stats.prefix_caching = {"True": True, "False": False}.get(
                 labels.get("enable_prefix_caching", "")
             )
+        elif name == "prompt_tokens_cached_by_source_total":
+            if labels.get("source") == "p2p":
+                stats.pulled_tokens = (stats.pulled_tokens or 0) + value
         elif name == "kv_offload_config_info":
             tokens = _number(labels, "cpu_kv_cache_size_tokens")
             stats.offload_tokens = (stats.offload_tokens or 0) + tokens or None

@@ -13,7 +13,7 @@ from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.pacer import Pacer
 from lbproxy.fleet.pages import EngineStats, parse_metrics, parse_models, ranks_warning
-from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.split import Splitter
 from lbproxy.upstream.pool import Exhausted, Overrun, Page, Pool, Unreachable
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,11 @@ class Prober:
         pool: Pool,
         credentials: bytes,
         interval: float,
-        scheduler: Scheduler,
+        pools: Splitter,
         on_sleep: Callable[[Member], None],
     ) -> None:
         self.pool, self.credentials, self._interval = pool, credentials, interval
-        self._scheduler, self._on_sleep = scheduler, on_sleep
+        self._scheduler_of, self._on_sleep = pools.scheduler_of, on_sleep
         self._pacer = Pacer()
         self._loop = asyncio.get_running_loop()
         self._extras: dict[tuple[Member, str], asyncio.Task[None]] = {}
@@ -104,7 +104,7 @@ class Prober:
             return None
         stats, earlier = parse_metrics(page.body, member.endpoint.rank), member.stats
         if earlier and stats.restarted_since(earlier):
-            self._scheduler.index.forget(member.backend)
+            self._scheduler_of(member.backend).index.forget(member.backend)
         elif earlier:
             self._learn(member, earlier, stats)
         is_news = not member.endpoint.rank and stats.engines != (earlier and earlier.engines)
@@ -121,10 +121,11 @@ class Prober:
     def _learn(self, member: Member, earlier: EngineStats, stats: EngineStats) -> None:
         tokens = (stats.prefill_tokens or 0) - (earlier.prefill_tokens or 0)
         seconds = (stats.prefill_seconds or 0) - (earlier.prefill_seconds or 0)
-        if tokens > 0 and seconds > 0:
+        # vLLM books a failed transfer as a prefill of many minutes.
+        if tokens > 0 and seconds > 0 and stats.failed_transfers == earlier.failed_transfers:
             member.backend.prefill.learn(tokens, seconds)
         if reading := stats.reading_since(earlier):
-            self._scheduler.read_cache(member.backend, reading)
+            self._scheduler_of(member.backend).read_cache(member.backend, reading)
 
     async def _look_for_restart(self, member: Member, timeout: float) -> None:
         """After an outage. Where no metric tells, one that lasted is taken for a restart."""
@@ -132,7 +133,7 @@ class Prober:
         if earlier and earlier.shows_restarts:
             await self.read_metrics(member, urgent=True, timeout=timeout)
         elif member.probes_while_down > 1:
-            self._scheduler.index.forget(member.backend)
+            self._scheduler_of(member.backend).index.forget(member.backend)
 
     async def _keep_reading(self, member: Member, settled: asyncio.Event) -> None:
         if member.health.state is State.UP and member.models_status is None:
@@ -202,6 +203,12 @@ class Prober:
 
     async def _send_canary(self, member: Member) -> None:
         """Ask for one token, so that no client has to sit out a stall to find it still there."""
+        if await self.ask_for_token(member):
+            member.health.generated()
+            member.sync()
+
+    async def ask_for_token(self, member: Member, credentials: bytes = b"") -> bool:
+        """A 4xx counts as one: only a real request can tell more."""
         body: dict[str, object] = {"prompt": "Hi", "max_tokens": 1}
         if member.cards:
             body["model"] = next(iter(member.cards))
@@ -209,10 +216,9 @@ class Prober:
             page = await self.pool.fetch(
                 member.endpoint,
                 "/v1/completions",
-                self.credentials,
+                credentials or self.credentials,
                 CANARY_TIMEOUT,
                 msgspec.json.encode(body),
             )
-            if page.status < 500:  # After a 4xx, only a real request can tell.
-                member.health.generated()
-                member.sync()
+            return page.status < 500
+        return False

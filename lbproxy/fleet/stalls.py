@@ -5,6 +5,7 @@ is allowed a silence of
 
     2 s                     if it is known to be down
     3 s or more             if streams that kept a pace have stopped: see `_allowed_by_pace`
+    10 s or more            if decoders wait for it to prefill: see `_allowed_to_prefill`
     the stall timeout       otherwise
 
 Halfway there we note vLLM's token counters, and at the end we look again. If they moved, it is
@@ -26,6 +27,7 @@ from lbproxy.fleet.member import Member
 DOWN_SECONDS = 2.0
 FROZEN_SECONDS = 3.0
 MISSED_TOKENS = 20
+PREFILL_SECONDS, PREFILL_MARGIN = 10.0, 4
 # On a CPU, 27 tokens are prefilled in the time of one decoded; on a GPU, hundreds.
 PREFILLED_PER_STEP = 16
 
@@ -80,6 +82,8 @@ class StallJudge:
         allowed = DOWN_SECONDS if member.health.state is State.DOWN else inf
         if self._timeout < inf and member.stats and member.stats.tokens is not None:
             allowed = min(allowed, _allowed_by_pace(member, seen))
+        if _is_awaited(member):
+            allowed = min(allowed, _allowed_to_prefill(member, self._timeout))
         now, since = self._loop.time(), member.last_token
         return now - max(since, oldest), min(allowed, self._timeout), now - max(since, stream)
 
@@ -105,7 +109,7 @@ class StallJudge:
         silence, allowed, to_streams = self._assess(member)
         counted = before is not None and after is not None
         unanswering = member.health.state in (State.SILENT, State.DOWN)
-        proven = counted or unanswering or to_streams >= self._timeout
+        proven = counted or unanswering or to_streams >= self._timeout or _is_awaited(member)
         # A frozen server gives no counters, but one that is merely busy would in the end.
         proven |= before is after is None and member.health.misses > 0 and allowed < self._timeout
         if member.is_paused or (counted and before != after):
@@ -119,6 +123,20 @@ class StallJudge:
     async def _tokens(self, member: Member, timeout: float) -> float | None:
         stats = await self._fleet.prober.read_metrics(member, urgent=True, timeout=timeout)
         return stats.tokens if stats else None
+
+
+def _is_awaited(member: Member) -> bool:
+    return bool(member.legs or member.leases)
+
+
+def _allowed_to_prefill(member: Member, timeout: float) -> float:
+    """Giving up costs a prefill at most, and must come before a waiting decoder seems stalled."""
+    if member.health.state is State.SILENT:
+        return min(DOWN_SECONDS, timeout / 2)
+    if not member.has_served or timeout == inf:  # Its speed is unknown.
+        return timeout / 2
+    expected = member.backend.prefill.seconds_for(member.backend.backlog)
+    return min(PREFILL_SECONDS + PREFILL_MARGIN * expected, timeout / 2)
 
 
 def _allowed_by_pace(member: Member, seen: list[Activity]) -> float:

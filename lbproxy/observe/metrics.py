@@ -55,6 +55,8 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     )
     waiting = {model: len(each.waiting) for model, each in by_label.items()}
     yield _family("cache_waiting", "Requests waiting for room in a cache.", "model", waiting)
+    splits = fleet.splitter.outcomes if fleet.has_roles else Counter()
+    yield _family("splits_total", "Prompts that were split, or why not.", "outcome", splits)
     if (peers := fleet.scheduler.peers) is not None:
         yield _family("peers", "Other replicas heard through Redis.", "", {(): peers})
     yield _family("requests_total", "Finished requests.", "route model status", recorder.requests)

@@ -88,6 +88,8 @@ class Status:
             "cause": member.health.cause,
             "up": self._fleet.is_up(member),
             "drained": member.drained,
+            "role": member.options.role,
+            "leases": member.leases,
             "weight": backend.weight,
             "models": None if backend.models is None else sorted(backend.models),
             "inflight": backend.inflight,

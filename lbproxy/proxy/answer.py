@@ -116,7 +116,7 @@ class Answer:
                     lease.outcome = Outcome.DROPPED  # This very call may have killed the server.
                 return
             self._stale = False
-            self._connection.send(self.call.head(origin), self.call.body.data, self)
+            self._connection.send(*self.call.wire(origin), self)
             while self.comments or (self.verdict is None and self.failure is None):
                 if not self.comments:
                     await self._changed()

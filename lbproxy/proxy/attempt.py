@@ -1,4 +1,4 @@
-"""Gets a backend's answer to a call. This is the only retry loop."""
+"""Gets a backend's answer to a call. This is the only loop that retries it."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from lbproxy.core.contract import CLIENT_ERRORS, Lease, Outcome, Ticket
 from lbproxy.proxy.answer import Answer, OnComment, no_answer
 from lbproxy.proxy.call import Call
+from lbproxy.proxy.prefill import prefilled
 from lbproxy.proxy.watch import Watch
 from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.pool import Pool
@@ -42,6 +43,9 @@ class Forwarder:
                 break
             with lease:
                 sent = await adapt(lease) if adapt else call
+                record.prefill_backend = None
+                if lease.splits:
+                    sent = await prefilled(ticket, sent, self.pool, self._watch)
                 if lease.traceparent:
                     sent = sent.under(lease.traceparent)
                 origin = self.pool.origin(lease.endpoint)

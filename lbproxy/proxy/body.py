@@ -55,6 +55,10 @@ class Body:
         self._charged = total
         return fits
 
+    def sibling(self) -> "Body":
+        """An empty one, for an edited copy."""
+        return Body(self._buffer, self.tenant)
+
     def drop(self) -> None:
         self.charge(-len(self.data))
         self.data = b""

@@ -12,9 +12,11 @@ from lbproxy.proxy.aliases import conversation_of, pick
 from lbproxy.proxy.body import Body
 from lbproxy.proxy.config import Config
 from lbproxy.proxy.decode import decode_object
+from lbproxy.proxy.handle import Transfer
 from lbproxy.proxy.headers import call_lines, to_bytes
 from lbproxy.proxy.multipart import form_fields
 from lbproxy.proxy.routes import Api, Kind, Route, stored_id
+from lbproxy.proxy.splittable import can_split, names_transfer
 from lbproxy.routing.describe import describe
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.refusal import Refusal
@@ -34,6 +36,7 @@ class Call(msgspec.Struct, frozen=True, gc=False):
     """The caller's choice, which holds unless the backend is one rank."""
     body: Body
     needs: Needs
+    transfer: Transfer | None = None
 
     @classmethod
     def of(
@@ -68,6 +71,14 @@ class Call(msgspec.Struct, frozen=True, gc=False):
             if previous and isinstance(previous, str) and route.api is Api.RESPONSES:
                 needs.stored_id = previous.encode(errors="replace").decode()
                 needs.credentials = credentials
+        if fields is None:
+            needs.names_transfer = (
+                bool(body.data) and "json" in headers.get("content-type", "json").lower()
+            )
+        else:
+            needs.names_transfer = names_transfer(fields)
+            is_long = prompt.tokens > config.settings.split_threshold
+            needs.splittable = is_long and can_split(route.api, fields)
         # A client that takes us for a forward proxy sends a whole URL.
         target = request.raw_path if request.raw_path[0] == "/" else request.rel_url.raw_path_qs
         rank = headers.get("x-data-parallel-rank")
@@ -78,13 +89,16 @@ class Call(msgspec.Struct, frozen=True, gc=False):
         lines = _TRACEPARENT.sub(b"", self.lines) + b"traceparent: %b\r\n" % traceparent.encode()
         return msgspec.structs.replace(self, lines=lines)
 
-    def head(self, origin: Origin) -> bytes:
-        lines = self.lines
-        if self.body.data or self.method not in (b"GET", b"HEAD"):
-            lines += b"content-length: %d\r\n" % len(self.body.data)
+    def wire(self, origin: Origin) -> tuple[bytes, bytes | bytearray]:
+        """The head and the body, which must be sent at once: this spends a transfer's handle."""
+        lines, body = self.lines, self.body.data
+        if self.transfer:
+            body = self.transfer.spend(body, origin.loop.time())
+        if body or self.method not in (b"GET", b"HEAD"):
+            lines += b"content-length: %d\r\n" % len(body)
         if self.rank and origin.endpoint.rank is None:
             lines += b"x-data-parallel-rank: %b\r\n" % to_bytes(self.rank)
-        return origin.head(self.method, self.target, lines)
+        return origin.head(self.method, self.target, lines), body
 
 
 async def prompt_to_explain(request: web.BaseRequest, body: Body, config: Config) -> Prompt:

@@ -26,13 +26,21 @@ _OUTLINE_FIELDS = (
     *("prompt_cache_key", "previous_response_id", "system", "instructions", "tools", "documents"),
     *("messages", "input", "prompt", "token_ids", "query", "text_1", "texts"),
 )
+_WHOLE_FIELDS = ("kv_transfer_params", "vllm_xargs", "sampling_params")  # A part could hide harm.
 _ODD_VALUES = ((b"NaN", b"1e0"), (b"Infinity", b"10000000"), (b"\\ud", b"\\u1"), (b"\\uD", b"\\u1"))
 
 _decode = msgspec.json.Decoder().decode
 _decode_outline = msgspec.json.Decoder(
-    msgspec.defstruct("Outline", [(name, msgspec.Raw, msgspec.Raw()) for name in _OUTLINE_FIELDS])
+    msgspec.defstruct(
+        "Outline",
+        [(name, msgspec.Raw, msgspec.Raw()) for name in (*_OUTLINE_FIELDS, *_WHOLE_FIELDS)],
+    )
 ).decode
 _turns: weakref.WeakKeyDictionary[object, asyncio.Lock] = weakref.WeakKeyDictionary()
+
+
+class Outline(dict[str, Any]):
+    """Some of a body's fields, which may be cut short."""
 
 
 async def decode_object(body: bytes | bytearray) -> dict[str, Any] | None:
@@ -95,7 +103,12 @@ async def _made_strict(body: bytes | bytearray) -> bytearray:
 
 
 def _outline(body: bytes | bytearray, field_bytes: int) -> dict[str, Any]:
-    outline, fields, budget = _decode_outline(body), {}, 2 * field_bytes
+    outline, fields, budget = _decode_outline(body), Outline(), 2 * field_bytes
+    for name in _WHOLE_FIELDS:
+        if len(raw := getattr(outline, name)) > _DENSE_FIELD_BYTES:
+            raise ValueError(f"{name} is too long to read")
+        if raw:
+            fields[name] = _decode(raw)
     for name in _OUTLINE_FIELDS:
         if start := bytes(memoryview(getattr(outline, name))[: min(budget, field_bytes)]):
             budget -= len(start)

@@ -18,7 +18,8 @@ _OURS_IN_CALL = _HOP_BY_HOP | frozenset(
     b"x-data-parallel-rank".split()
 )
 _OURS_IN_REPLY = _HOP_BY_HOP | frozenset(
-    b"content-length x-request-id x-lbproxy-backend x-lbproxy-reason x-accel-buffering".split()
+    b"content-length x-request-id x-lbproxy-backend x-lbproxy-reason x-accel-buffering "
+    b"x-lbproxy-prefill-backend".split()
 )
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 

@@ -168,6 +168,8 @@ class Reply:
             headers = [header for header in headers if not header[0].startswith("access-control-")]
         if record.backend and record.reason and not self._settings.hide_placement:
             headers += (("x-lbproxy-backend", record.backend), ("x-lbproxy-reason", record.reason))
+            if record.prefill_backend:
+                headers.append(("x-lbproxy-prefill-backend", record.prefill_backend))
         return [*headers, *self.headers.items()]
 
     def _refuse(self, refusal: Refusal) -> None:

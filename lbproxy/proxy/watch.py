@@ -1,6 +1,7 @@
 """Tells the stall judge which backends have requests open, and whether anything arrives."""
 
 import asyncio
+from math import inf
 
 from lbproxy.core.contract import Core, Outcome
 from lbproxy.fleet.stalls import Activity, report_interval
@@ -15,6 +16,7 @@ class Watch:
     def __init__(self, core: Core, stall_timeout: float) -> None:
         self.answers: set[Answer] = set()
         self._core, self._interval = core, report_interval(stall_timeout)
+        self._transfer_seconds = stall_timeout / 2 or inf  # Before its decoder seems stalled.
 
     async def run(self) -> None:
         reported = False
@@ -25,8 +27,10 @@ class Watch:
             reported = bool(activity)
 
     def abandon(self, backend: str, begun_too: bool) -> None:
-        for answer in [each for each in self.answers if each.backend == backend]:
-            if begun_too or not answer.flowing:
+        for answer in list(self.answers):
+            transfer = answer.call.transfer
+            awaits_it = transfer and transfer.source == backend and answer.verdict is None
+            if awaits_it or (answer.backend == backend and (begun_too or not answer.flowing)):
                 answer.fail(Outcome.STALLED)
 
     def _sweep(self) -> dict[str, Activity]:
@@ -41,6 +45,9 @@ class Watch:
                 continue
             if answer.streamed:
                 seen.oldest_stream = min(seen.oldest_stream, answer.since)
+                pulls = answer.verdict is None and answer.call.transfer
+                if pulls and now - answer.since > self._transfer_seconds:
+                    answer.fail(Outcome.STALLED)
             else:
                 seen.oldest_call = min(seen.oldest_call, answer.since)
             if not seen.progressed and answer.pieces >= _PACED_PIECES:

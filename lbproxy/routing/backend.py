@@ -26,8 +26,8 @@ class Backend:
 
     __slots__ = (
         "backlog", "cache", "context", "easing", "groups", "held_until",
-        "in_demand_until", "inflight", "last_chosen", "load", "models", "name", "pending",
-        "prefill", "presumed", "standing", "weight",
+        "in_demand_until", "inflight", "is_prefiller", "last_chosen", "load", "models", "name",
+        "pending", "prefill", "presumed", "standing", "weight",
     )  # fmt: skip
 
     def __init__(self, name: str, weight: float = 1.0) -> None:
@@ -48,6 +48,7 @@ class Backend:
         self.standing = Standing.FIT
         self.easing = False
         self.held_until = -inf  # When an admin's pause ended; infinite while it lasts.
+        self.is_prefiller = False  # It belongs to the prefill pool's scheduler.
         self.models: Collection[str] | None = None  # None: its list has never been read.
         self.presumed = False  # Taken to serve every model until its list is asked for.
         self.groups: list[Group] = []

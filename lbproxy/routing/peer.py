@@ -7,12 +7,12 @@ from lbproxy.routing.index import Entry
 from lbproxy.routing.journal import End, Placement
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Waiter
-from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.split import Splitter
 
 
 class Peer:
-    def __init__(self, scheduler: Scheduler, find: Callable[[str], Backend | None]) -> None:
-        self._scheduler, self._find = scheduler, find
+    def __init__(self, pools: Splitter, find: Callable[[str], Backend | None]) -> None:
+        self._scheduler, self._scheduler_of, self._find = pools.decoders, pools.scheduler_of, find
         self._open: dict[int, Entry | Waiter] = {}
 
     def hear(self, placements: Iterable[Placement], ends: Iterable[End]) -> None:
@@ -29,13 +29,13 @@ class Peer:
             self._end(number, served=True)
 
     def _begin(self, news: Placement) -> None:
-        scheduler, placer = self._scheduler, self._scheduler.placer
         prompt = Prompt(news.model, news.tokens, news.blocks, news.block_ends, None, news.affinity)
         prompt.priority, prompt.tenant = news.priority, news.tenant
         self._end(news.number, served=True)
         if not news.backend:
-            self._open[news.number] = scheduler.admission.hold_remote(prompt)
+            self._open[news.number] = self._scheduler.admission.hold_remote(prompt)
         elif backend := self._find(news.backend):
+            placer = self._scheduler_of(backend).placer
             match = placer.index.match(prompt)
             uncached = prompt.tokens - match.cached_on(backend)
             self._open[news.number] = placer.record(prompt, match, backend, uncached)
@@ -44,6 +44,6 @@ class Peer:
     def _end(self, number: int, *, served: bool) -> None:
         match self._open.pop(number, None):
             case Entry() as entry:
-                self._scheduler.placer.close(entry, prefilled=served)
+                self._scheduler_of(entry.backend).placer.close(entry, prefilled=served)
             case Waiter() as waiter:
                 self._scheduler.admission.remove(waiter, served=served)

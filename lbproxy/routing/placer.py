@@ -115,6 +115,20 @@ class Placer:
         for group in backend.groups:
             group.load += requests
 
+    def skip_prefill(self, booking: Booking) -> None:
+        """Another backend computes its prompt, so it adds nothing to this one's backlog."""
+        if booking.charge:
+            booking.backend.prefill.decoding += 1
+            self._discharge(booking)
+            self._on_room()
+
+    def restore_prefill(self, booking: Booking, streamed: bool) -> None:
+        """Undo `skip_prefill`."""
+        booking.backend.prefill.decoding -= 1
+        booking.granted_at = self._clock.time()  # Its first token is timed from here.
+        self._begin_prefill(booking, booking.tokens - booking.cached_tokens or 1, streamed)
+        self.shift_load(booking.backend, 0, booking.charge)
+
     def _begin_prefill(self, booking: Booking, tokens: int, streamed: bool) -> None:
         backend, prefill = booking.backend, booking.backend.prefill
         if not streamed:  # It shows no first token.

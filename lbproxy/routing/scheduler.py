@@ -37,7 +37,7 @@ class Scheduler:
         order: QueueOrder | None = None,
         tenant_weights: Mapping[str, float] | None = None,
     ) -> None:
-        self.policy = policy
+        self.policy, self._weights = policy, tenant_weights
         self.queue = Queue(policy.max_queue, policy.max_queue_bytes, tenant_weights or {})
         self.placer = Placer(policy, strategy, clock, self._serve_queue)
         self.roster, self.index = self.placer.roster, self.placer.index
@@ -48,6 +48,10 @@ class Scheduler:
         self._rota, self._rota_version = Rota(), 0
         self._serving = False
         self.peers: int | None = None  # The replicas that report their load, if any could.
+
+    def sibling(self, policy: Policy) -> "Scheduler":
+        """One for other backends, which places and orders requests alike."""
+        return Scheduler(policy, self.placer.strategy, self._clock, self._order, self._weights)
 
     def add(self, backends: Collection[Backend]) -> None:
         """Put backends on the ring, with points for their present weights."""

@@ -99,6 +99,9 @@ class Settings(BaseModel):
         "The longest that a conversation waits for room in a cache; it is then sent. Or `off`.",
         "`8m` under `adaptive`",
     )
+    split_threshold: Count = _setting(
+        2048, "A prompt goes to a prefill backend first if its decoder lacks more tokens.", ge=0
+    )
     max_queue: Count = _setting(10_000, "Requests that may wait; more get 429.", ge=0)
     queue_timeout: Seconds = _setting(60, "How long a request may wait before it gets 503.", gt=0)
     queue_order: Annotated[str, PlainValidator(values.choice(ORDERS, "place"))] = _setting(
@@ -164,7 +167,7 @@ class Settings(BaseModel):
         (), "More paths to forward; a final `*` matches any rest.", "none"
     )
     hide_placement: bool = _setting(
-        False, "Leaves out the `x-lbproxy-backend` and `x-lbproxy-reason` headers.", "`false`"
+        False, "Leaves out the `x-lbproxy-…` headers, which name backends and reasons.", "`false`"
     )
 
     redis_url: Annotated[str | None, PlainValidator(values.redis_url)] = _setting(
@@ -251,6 +254,7 @@ class Settings(BaseModel):
             queue_timeout=self.queue_timeout,
             no_backend_wait=self.no_backend_wait,
             max_cache_wait=self.max_cache_wait if self.strategy == "adaptive" else 0,
+            split_threshold=self.split_threshold,
             waits_for_cache=self.strategy not in CACHE_BLIND,
         )
 

@@ -13,6 +13,7 @@ from lbproxy.routing.clock import Clock
 from lbproxy.routing.journal import Journal
 from lbproxy.routing.peer import Peer
 from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.split import Splitter
 from lbproxy.sim.engine import Engine, EngineSpec
 
 REDIS_SECONDS = 0.01
@@ -58,7 +59,7 @@ class Deployment:
             else:
                 scheduler.add(backends.values())
         self._peers = {
-            (sender, hearer): Peer(hearer, self._backends[hearer].get)
+            (sender, hearer): Peer(Splitter(hearer), self._backends[hearer].get)
             for sender, hearer in permutations(self.schedulers if cluster.shared else (), 2)
         }
         for sender, _ in self._peers:

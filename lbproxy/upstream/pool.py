@@ -122,13 +122,15 @@ class Pool:
         header_lines: bytes,
         timeout: float,
         body: bytes | None = None,
+        *,
+        once: bool = False,
     ) -> Page:
         """GET a page, or POST a JSON body. Raises OSError: TimeoutError if it goes unanswered."""
         origin = self.origin(endpoint)
         if body is not None:
             header_lines += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
         head = origin.head(b"GET" if body is None else b"POST", path.encode(), header_lines)
-        connection = origin.reuse()
+        connection = None if once else origin.reuse()  # Only a stale one makes us send again.
         while True:
             connection, reader = connection or await origin.connect(), _PageReader()
             connection.send(head, body or b"", reader)

@@ -86,6 +86,7 @@ def test_a_real_metrics_page_is_read():
         cache_hits=1760,
         prefill_seconds=37.60904588999961,
         prefill_tokens=5953,
+        pulled_tokens=0,
     )
 
 

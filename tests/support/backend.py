@@ -113,6 +113,10 @@ class Backend:
         )
         return self
 
+    @property
+    def is_listening(self):
+        return self._server is not None
+
     def stop(self):
         if self._server:
             self._server.close()

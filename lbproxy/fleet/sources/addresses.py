@@ -14,6 +14,7 @@ from lbproxy.upstream.endpoint import Endpoint
 
 MAX_WEIGHT = 100
 MAX_RANKS = 1024
+PREFILL, DECODE = "prefill", "decode"
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,62})(\.[a-z0-9_][a-z0-9_-]{0,62})*\.?")
 _KUBERNETES = re.compile(r"([a-z0-9-]+)(?:/([a-z0-9-]+))?:([a-z0-9-]+)/?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
@@ -25,6 +26,7 @@ class Options:
     ranks: int | None = None
     models: tuple[str, ...] = ()
     cache_tokens: int | None = None
+    role: str | None = None
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,7 @@ def _kubernetes(parts: SplitResult, query: list[tuple[str, str]]) -> KubernetesS
 
 def _options(query: list[tuple[str, str]], defaults: Options) -> Options:
     weight, ranks, models = defaults.weight, defaults.ranks, list(defaults.models)
-    cache_tokens = defaults.cache_tokens
+    cache_tokens, role = defaults.cache_tokens, defaults.role
     for name, value in query:
         match name.lower():
             case "weight":
@@ -187,13 +189,16 @@ def _options(query: list[tuple[str, str]], defaults: Options) -> Options:
                 if not re.fullmatch(r"[1-9][0-9]{0,11}", digits := value.replace("_", "")):
                     raise ValueError("cache_tokens must be a whole number above 0, such as 2000000")
                 cache_tokens = int(digits)
+            case "role":
+                if (role := value.lower()) not in (PREFILL, DECODE):
+                    raise ValueError(f"role must be {PREFILL} or {DECODE}")
             case "model" if value:
                 models.append(value)
             case _:
                 raise ValueError(
-                    f"{name}={value} is none of weight=, ranks=, model= and cache_tokens="
+                    f"{name}={value} is none of weight=, ranks=, model=, role= and cache_tokens="
                 )
-    return Options(weight, ranks, tuple(models), cache_tokens)
+    return Options(weight, ranks, tuple(models), cache_tokens, role)
 
 
 def _number(text: str) -> float:

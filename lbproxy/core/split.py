@@ -1,0 +1,223 @@
+"""The ticket of a fleet with roles: it may add a prefill leg to each decoder's lease.
+
+    What happens                                 What follows
+    A prefill backend fails or is busy           another one, else the decoder alone
+    It refuses the request, or has no handle     the decoder alone, which has the last word
+    The decoder cannot be reached                another one, with the same handle
+    It fails with the handle, before any output  the request starts over, unsplit and at no cost
+    It refuses with the handle                   as for any request, with a new leg if it moves
+
+A failed transfer counts against the prefill backend, once the same decoder has served without it.
+"""
+
+import asyncio
+from typing import NamedTuple
+
+from lbproxy.core.contract import (
+    CLIENT_ERRORS,
+    MAX_HANDLE_AGE,
+    Lease,
+    Needs,
+    Outcome,
+    Record,
+    Ticket,
+    Usage,
+)
+from lbproxy.core.failures import Failures
+from lbproxy.core.leases import Leases
+from lbproxy.core.tickets import Dispatcher, LocalTicket
+from lbproxy.fleet.member import Member
+from lbproxy.routing.backend import Backend
+from lbproxy.routing.booking import Booking
+from lbproxy.routing.refusal import Refusal, no_backend
+from lbproxy.routing.split import Verdict
+
+MAX_FAILED_LEGS = 2  # Of those that were sent: the prompt itself may be what kills them.
+_NOT_SENT = (Outcome.UNREACHABLE, Outcome.OVERRUN, Outcome.EXHAUSTED)
+_LIKE_A_FAILED_TRANSFER = (Outcome.ERROR, Outcome.UNCLEAR, Outcome.DROPPED, Outcome.STALLED)
+_MEDDLES = (
+    "This fleet splits prefill from decode, so it takes no `kv_transfer_params` from callers, "
+    "and no JSON body that it cannot read."
+)
+
+
+class _Leg(NamedTuple):
+    number: int
+    source: Member
+    booking: Booking
+    needs: Needs
+
+
+class SplitTicket(LocalTicket):
+    def __init__(self, dispatcher: Dispatcher, record: Record, leases: Leases) -> None:
+        super().__init__(dispatcher, record)
+        self._fleet, self._splitter = dispatcher.fleet, dispatcher.fleet.splitter
+        self._pins = leases
+        self._verdict: Verdict | None = None
+        self._offered: tuple[Member, Booking] | None = None  # The decoder that may get a transfer.
+        self._leg: _Leg | None = None  # While it computes.
+        self._kept: _Leg | None = None  # Once it has given its handle, until that is settled.
+        self._kept_at = 0.0
+        self._leg_failures = Failures(self._fleet, dispatcher.budget)
+        self._barred: set[Backend] = set()
+        self._legs_left = MAX_FAILED_LEGS
+        self._suspect: tuple[Member, Member] | None = None  # The two ends of a failed transfer.
+        self._lost: Member | None = None
+
+    async def acquire(self, needs: Needs) -> Lease:
+        if needs.is_leg:
+            return self._lease_leg(needs)
+        if needs.names_transfer:
+            raise Refusal(400, "own_transfer", _MEDDLES)
+        lost, self._lost, model = self._lost, None, needs.prompt.model
+        if lost and self._scheduler.roster.group(model).members.keys() == {lost.backend}:
+            # If the last decoder is dead, the prefill pool takes over. A probe will tell.
+            await asyncio.shield(self._fleet.prober.probe_soon(lost))
+        try:
+            return await super().acquire(needs)
+        except Refusal as refusal:
+            has_passed_on = self._splitter.scheduler_for(model) is not self._scheduler
+            if refusal.code != "no_backend" or self._only or not has_passed_on:
+                raise
+        return await super().acquire(needs)  # Its pool went away while it waited.
+
+    def first_token(self, lease: int) -> None:
+        if lease in self._leases:  # A leg's reply counts only once it has been read.
+            super().first_token(lease)
+
+    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None:
+        if self._leg and self._leg.number == lease:
+            return self._end_leg(self._leg, outcome)
+        member, booking, _ = self._leases[lease]
+        if outcome is Outcome.DROPPED or outcome is Outcome.CUT:
+            self._lost = member
+        if self._kept and self._offered == (member, booking):
+            if outcome in _LIKE_A_FAILED_TRANSFER:
+                self._excuse(member, self._kept.source)
+                outcome = Outcome.PASSED
+            elif outcome not in (*_NOT_SENT, Outcome.SERVED, Outcome.LEFT):
+                self._pins.lapse(self._let_go(Verdict.ABANDONED))
+        return super().release(lease, outcome, usage)
+
+    def close(self) -> None:
+        if self._leg:
+            self._end_leg(self._leg, Outcome.LEFT)
+        handle, self.record.handle = self.record.handle, None
+        if self._kept and self._offered and handle:
+            credentials = self._kept.needs.credentials
+            self._pins.free(self._let_go(Verdict.ABANDONED), handle, self._offered[0], credentials)
+        elif self._kept:
+            self._pins.lapse(self._let_go(Verdict.ABANDONED))
+        self._leg_failures.settle(served=False)
+        if self._verdict:
+            self._splitter.outcomes[self._verdict] += 1
+        super().close()
+
+    def _lease(self, booking: Booking, needs: Needs) -> Lease:
+        lease, prompt = super()._lease(booking, needs), needs.prompt
+        if needs.resumes or not prompt.blocks:
+            return lease
+        if self._kept and booking.granted_at - self._kept_at > MAX_HANDLE_AGE / 2:
+            self._legs_left = 0  # The handle might be too old by the time that it is sent.
+            self._pins.lapse(self._let_go(Verdict.TRANSFER_FAILED))
+        if booking.backend.is_prefiller:
+            self._verdict = self._verdict or Verdict.UNAVAILABLE
+        elif self._kept:
+            lease.splits = True
+            self._splitter.decoders.placer.skip_prefill(booking)
+        elif not self._legs_left:
+            pass
+        elif not self._splitter.is_long(prompt, booking):
+            self._verdict = Verdict.SHORT
+        else:
+            self._verdict, lease.splits = Verdict.UNSUPPORTED, needs.splittable
+        if lease.splits:
+            self._offered = self._leases[lease.number][:2]
+        return lease
+
+    def _served(self, member: Member, needs: Needs) -> None:
+        super()._served(member, needs)
+        if self._kept and self._offered and self._offered[0] is member:
+            source = self._let_go(Verdict.SPLIT)
+            self._pins.pulled(source)
+            source.health.served()
+            source.health.finished()
+            source.sync()
+        if self._suspect and self._suspect[1] is member:
+            source, now = self._suspect[0], self._dispatcher.loop.time()
+            source.health.doubt(self)
+            source.health.settle(self, True, now, "decoders cannot pull its blocks")
+            source.sync()
+        self._suspect = None
+        self._leg_failures.settle(served=True)
+
+    def _lease_leg(self, needs: Needs) -> Lease:
+        # Over a worker's link, this may come after the decoder's release.
+        if not (self._offered and self._legs_left) or self._kept or self._offered[1].released:
+            raise no_backend()
+        barred = self._barred | self._pins.resting
+        booking = self._splitter.book(needs.prompt, self._offered[1], barred)
+        if isinstance(booking, Verdict):
+            self._verdict = Verdict.PREFILL_FAILED if self._barred else booking
+            raise no_backend()
+        source = self._fleet.by_name[booking.backend.name]
+        self._issued += 1
+        source.legs += 1
+        self._leg = _Leg(self._issued, source, booking, needs)
+        for observer in self._dispatcher.observers:
+            observer.placed(needs.prompt, booking, None)
+        uncached = booking.tokens - booking.cached_tokens
+        return Lease(self, self._issued, source.endpoint, booking.reason, uncached)
+
+    def _end_leg(self, leg: _Leg, outcome: Outcome) -> None:
+        assert self._offered is not None
+        self._leg, (_, source, booking, needs) = None, leg
+        source.legs -= 1
+        now, has_handle = self._dispatcher.loop.time(), outcome is Outcome.SERVED
+        self._splitter.arrived(self._offered[1], prefilled=has_handle)
+        if has_handle:  # It stays open on the backend, which must not be stopped yet.
+            self._kept, self._kept_at, source.last_token = leg, now, now
+            source.has_served, source.is_refusing = True, False
+            booking.first_token()
+            return self._pins.begin(source)
+        if outcome is Outcome.PASSED:
+            self._verdict, self._legs_left, source.last_token = Verdict.NO_HANDLE, 0, now
+            self._pins.note_no_handle(source)
+        elif outcome is Outcome.LEFT:
+            self._verdict, self._legs_left = Verdict.ABANDONED, 0
+        else:
+            self._verdict, booking.prefilled = Verdict.PREFILL_FAILED, False
+            self._barred.add(source.backend)
+            self._legs_left -= outcome not in _NOT_SENT
+            if outcome in CLIENT_ERRORS:
+                self._legs_left = 0
+            elif outcome is Outcome.STALLED:  # It may only be slower than we thought.
+                source.backend.prefill.learn(booking.ahead, now - booking.granted_at)
+            self._leg_failures.add(source, outcome, needs, booking.granted_at)
+        booking.release()
+        return source.sync()
+
+    def _excuse(self, decoder: Member, source: Member) -> None:
+        self._suspect, self._legs_left = (source, decoder), 0
+        self._pins.lapse(self._let_go(Verdict.TRANSFER_FAILED))
+        for member in self._suspect:
+            self._fleet.prober.probe_soon(member)
+
+    def _let_go(self, verdict: Verdict) -> Member:
+        assert self._kept is not None
+        (_, source, booking, _), self._kept, self._verdict = self._kept, None, verdict
+        booking.release()
+        source.sync()
+        return source
+
+
+class Splits:
+    """Issues every ticket, so that a fleet without roles pays for none of this."""
+
+    def __init__(self, dispatcher: Dispatcher, stall_timeout: float) -> None:
+        self._dispatcher, self.leases = dispatcher, Leases(dispatcher, stall_timeout)
+
+    def ticket(self, record: Record) -> Ticket:
+        if self._dispatcher.fleet.has_roles:
+            return SplitTicket(self._dispatcher, record, self.leases)
+        return LocalTicket(self._dispatcher, record)
