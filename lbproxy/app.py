@@ -23,7 +23,6 @@ from lbproxy.core.split import Splits
 from lbproxy.core.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.discovery import Discovery
-from lbproxy.observe.history import History
 from lbproxy.observe.logs import RequestLog, configure_logging
 from lbproxy.observe.recorder import Recorder
 from lbproxy.observe.status import Status
@@ -93,9 +92,9 @@ class LocalCore:
         )
         self.limits = Limits(asyncio.get_running_loop().time)
         self.dispatcher.observers += (Accounts(self.limits), recorder)
-        self._history = History(fleet, recorder)
-        status = Status(fleet, recorder, self._history, settings.strategy)
-        self.page = Site(fleet, recorder, status, self.reloader, self._control).page
+        self.status = Status(self.dispatcher, recorder, self.limits, settings.strategy)
+        self.site = Site(fleet, recorder, self.status, self.reloader, self._control)
+        self._history, self.page = self.status.history, self.site.page
         self._splits = Splits(self.dispatcher, settings.stall_timeout)
         self.ticket, self.report = self._splits.ticket, self.dispatcher.report
         self._tasks: list[asyncio.Task[None]] = []
@@ -115,6 +114,7 @@ class LocalCore:
         self.limits.configure(
             {name: Rates(t.requests_per_minute, t.tokens_per_minute) for name, t in terms.items()}
         )
+        self.status.terms.aliases = settings.models_file or {}
         prober.credentials = bearer_line(settings.backend_api_key)
         prober.pool.trust(settings.backend_ca_file)
 
@@ -128,6 +128,7 @@ class LocalCore:
                 return self._control.orders.seconds_on_hold(model, of_last)
 
     async def start(self) -> None:
+        self.status.events.start()
         if warning := Routes(self.reloader.settings.extra_routes).warning():
             log.warning(warning)
         await self._discovery.start()
@@ -145,6 +146,7 @@ class LocalCore:
         await self._discovery.close()
         await self.fleet.close()
         self._recorder.close()
+        self.status.events.close()
 
 
 def _open_trace(settings: Settings) -> TraceLog | None:

@@ -1,6 +1,6 @@
 """The routes that the proxy answers from its own state. The handler has checked the keys."""
 
-from importlib import resources
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -9,18 +9,13 @@ from lbproxy.core.contract import PageReply, PageRequest
 from lbproxy.core.control import Control
 from lbproxy.fleet.catalog import unknown_model
 from lbproxy.fleet.fleet import Fleet
+from lbproxy.observe.dashboard import dashboard_file
 from lbproxy.observe.metrics import CONTENT_TYPE, render_metrics
 from lbproxy.observe.recorder import Recorder
 from lbproxy.observe.status import Status
 from lbproxy.proxy.listing import cards_for
 from lbproxy.routing.refusal import no_backend
 from lbproxy.settings.reload import Reloader
-
-_DASHBOARD_HEADERS = {
-    "Content-Type": "text/html; charset=utf-8",
-    "Content-Security-Policy": "default-src 'none'; script-src 'unsafe-inline'; "
-    "style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'",
-}
 
 
 class Site:
@@ -29,6 +24,7 @@ class Site:
     ) -> None:
         self._reloader, self._control = reloader, control
         self._fleet, self._recorder, self._status = fleet, recorder, status
+        self.change_demo: Callable[[bytes], Awaitable[object]]  # Only the demo has its route.
 
     async def page(self, request: PageRequest) -> PageReply:
         fleet = self._fleet
@@ -52,8 +48,11 @@ class Site:
             case "/admin":
                 return PageReply(b"", 308, {"Location": "admin/"})
             case "/admin/":
-                page = resources.files("lbproxy.observe").joinpath("dashboard.html").read_bytes()
-                return PageReply(page, headers=_DASHBOARD_HEADERS)
+                return dashboard_file("index.html")
+            case "/admin/assets/{name}":
+                return dashboard_file(request.path.removeprefix("/admin/assets/"))
+            case "/admin/demo":
+                return _json(await self.change_demo(request.body))
             case "/admin/status":
                 return _json(await self._status.status())
             case "/admin/explain" if request.prompt:

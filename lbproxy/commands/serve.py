@@ -36,6 +36,7 @@ async def serve(
     settings: Settings,
     on_listening: Callable[[str], None] | None = None,
     notice: float = NOTICE_SECONDS,
+    core: LocalCore | None = None,
 ) -> None:
     """Serve until a signal, then drain."""
     signals: asyncio.Queue[int] = asyncio.Queue()
@@ -44,7 +45,7 @@ async def serve(
     listeners = _listen(settings)
     port = listeners[0].getsockname()[1]
     url = Endpoint(settings.host.strip("[]"), port, settings.tls_cert_file is not None).url
-    core = LocalCore(settings)
+    core = core or LocalCore(settings)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, core.reloader.read_now)
     front = _front(settings, core, listeners)
     core.fleet.abandon_listeners.append(front.abandon)

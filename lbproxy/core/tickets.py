@@ -6,6 +6,7 @@ from typing import Protocol
 
 from lbproxy.core.contract import Lease, Needs, Outcome, Record, Ticket, Usage
 from lbproxy.core.failures import Failures
+from lbproxy.core.progress import Progress
 from lbproxy.core.retries import RetryBudget
 from lbproxy.core.stored import StoredResponses
 from lbproxy.fleet.fleet import Fleet
@@ -33,6 +34,7 @@ class Dispatcher:
         self.fleet, self.scheduler = fleet, fleet.scheduler
         self.loop = asyncio.get_running_loop()
         self.observers: list[Observer] = []
+        self.progress = Progress()
         self.budget = RetryBudget(self.loop.time)
         self.stored = StoredResponses(fleet)
         self._stalls = StallJudge(fleet, stall_timeout)
@@ -43,8 +45,8 @@ class Dispatcher:
 
 class LocalTicket(Ticket):
     __slots__ = (
-        "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt", "_scheduler",
-        "_waiter",
+        "_asked_at", "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt",
+        "_scheduler", "_waiter",
     )  # fmt: skip
 
     def __init__(self, dispatcher: Dispatcher, record: Record) -> None:
@@ -55,6 +57,7 @@ class LocalTicket(Ticket):
         self._only: list[Backend] | None = None
         self._waiter: Waiter | None = None
         self._scheduler, self._issued = dispatcher.scheduler, 0
+        self._asked_at: float | None = None  # Until its first token.
 
     async def acquire(self, needs: Needs) -> Lease:
         dispatcher, prompt = self._dispatcher, needs.prompt
@@ -62,7 +65,8 @@ class LocalTicket(Ticket):
         tried: Collection[Backend] = ()
         admitted = self._prompt is not None or not needs.uses_engine
         if self._prompt is None:
-            self._prompt = prompt
+            self._prompt, self._asked_at = prompt, dispatcher.loop.time()
+            dispatcher.progress.requests += 1
             dispatcher.budget.note_request()
             if needs.stored_id is not None or prompt.model not in catalog.named:
                 await self._look_up(needs)
@@ -94,6 +98,9 @@ class LocalTicket(Ticket):
 
     def first_token(self, lease: int) -> None:
         member, booking, needs = self._leases[lease]
+        if self._asked_at is not None:
+            seconds, self._asked_at = self._dispatcher.loop.time() - self._asked_at, None
+            self._dispatcher.progress.first_token(member.name, seconds)
         booking.first_token()
         self._served(member, needs)
 
@@ -105,6 +112,7 @@ class LocalTicket(Ticket):
             if needs.uses_engine:
                 member.health.finished()
         elif outcome is not Outcome.PASSED and outcome is not Outcome.LEFT:
+            self._dispatcher.progress.failures[member.name, outcome] += 1
             # First, or the freed slot would go to a queued request.
             self._failures = self._failures or Failures(
                 self._dispatcher.fleet, self._dispatcher.budget

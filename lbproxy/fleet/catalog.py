@@ -84,6 +84,11 @@ class Catalog:
         if model not in self.named:
             raise unknown_model(model)
 
+    def require_known(self, model: str) -> None:
+        """The same, by the lists as they were last read."""
+        if model not in self.named and self._all_listed():
+            raise unknown_model(model)
+
     def require_single_base(self) -> None:
         """Raise a 400 if a request without a model could mean more than one."""
         bases = [

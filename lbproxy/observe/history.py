@@ -3,9 +3,11 @@
 import asyncio
 import copy
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
+from lbproxy.core.progress import Progress
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.pages import EngineStats
 from lbproxy.observe.recorder import Recorder, Tally
@@ -25,14 +27,15 @@ class Step(msgspec.Struct, array_like=True, gc=False):
 
 
 class History:
-    def __init__(self, fleet: Fleet, recorder: Recorder) -> None:
+    def __init__(self, fleet: Fleet, recorder: Recorder, progress: Progress) -> None:
         self.steps: dict[str, deque[Step]] = {}
         self.fleet_steps: deque[Step] = deque(maxlen=STEPS)
-        """Backends that have since left count here too."""
+        """Backends that have since left count here too, and a retried request only once."""
         self.queue_depths: deque[int] = deque(maxlen=STEPS)
         self.decisions: deque[dict[str, int]] = deque([{}], maxlen=STEPS + 1)
         """The running totals by reason at the end of each step."""
-        self._fleet, self._recorder = fleet, recorder
+        self.step_listeners: list[Callable[[], None]] = []
+        self._fleet, self._recorder, self._progress = fleet, recorder, progress
         self._totals: dict[str, tuple[Tally, EngineStats | None]] = {}
 
     async def run(self) -> None:
@@ -46,14 +49,22 @@ class History:
         members = self._fleet.members.values()
         self._totals = {m.name: (copy.copy(tallies[m.name]), m.stats) for m in members}
         self.steps = {name: self.steps.get(name) or deque(maxlen=STEPS) for name in self._totals}
+        progress = self._progress
         for name, now in self._totals.items():
-            self.steps[name].append(_step(*earlier.get(name, (Tally(), None)), *now))
+            step = _step(*earlier.get(name, (Tally(), None)), *now)
+            step.ttft_count, seconds = progress.first_tokens.get(name, (0, 0))
+            step.ttft_ms = round(seconds * 1000)
+            self.steps[name].append(step)
         latest = (msgspec.structs.astuple(steps[-1]) for steps in self.steps.values())
         self.fleet_steps.append(Step(*map(sum, zip(*latest, strict=True))))
+        self.fleet_steps[-1].requests = progress.requests
+        progress.requests, progress.first_tokens = 0, {}
         self.queue_depths.append(self._fleet.scheduler.queue.count)
         self.decisions.append(dict(self._recorder.decisions))
         for name in tallies.keys() - self._totals.keys():  # Backends that have left.
             del tallies[name]
+        for listener in self.step_listeners:
+            listener()
 
 
 def _step(was: Tally, old: EngineStats | None, now: Tally, new: EngineStats | None) -> Step:
@@ -65,5 +76,4 @@ def _step(was: Tally, old: EngineStats | None, now: Tally, new: EngineStats | No
         hits = int((new.cache_hits or 0) - (old.cache_hits or 0))
         if 0 <= hits <= queries:
             prompt, cached = queries, hits
-    requests, ttft = now.final_choices - was.final_choices, now.ttft_sum - was.ttft_sum
-    return Step(requests, prompt, cached, round(ttft * 1000), now.ttft_count - was.ttft_count)
+    return Step(now.final_choices - was.final_choices, prompt, cached)

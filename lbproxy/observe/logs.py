@@ -65,7 +65,9 @@ def configure_logging(level: str, log_format: str) -> None:
     handler = logging.StreamHandler(STDERR)
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("lbproxy").setLevel(level.upper())
+    handler.setLevel(level.upper())
+    # The dashboard's events are made of these lines, whatever reaches stderr.
+    logging.getLogger("lbproxy").setLevel(min(handler.level, logging.INFO))
 
 
 class _TextFormatter(logging.Formatter):

@@ -41,8 +41,6 @@ class Tally:
     final_choices: int = 0
     estimated_tokens: int = 0
     predicted_hits: int = 0
-    ttft_sum: float = 0.0
-    ttft_count: int = 0
 
 
 @dataclass(slots=True)
@@ -121,9 +119,6 @@ class Recorder:
             if record.ttft is not None:
                 self.ttft.observe(record.ttft)
                 self.model_ttft[model].observe(record.ttft)
-                tally = self.tallies[record.backend]
-                tally.ttft_sum += record.ttft
-                tally.ttft_count += 1
         if usage := record.usage:
             if model is OTHER and prompt and prompt.model in self._unloaded:
                 model = prompt.model

@@ -1,84 +1,87 @@
-"""What `/admin/status` and `/admin/explain` answer."""
+"""What `/admin/status` answers, and the memory that it takes."""
 
 import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from lbproxy.fleet.fleet import Fleet
+from lbproxy.core.limits import Limits
+from lbproxy.core.tickets import Dispatcher
 from lbproxy.fleet.member import Member
-from lbproxy.observe.history import STEP_SECONDS, History
+from lbproxy.observe import waiting
+from lbproxy.observe.caches import Caches
+from lbproxy.observe.events import Events
+from lbproxy.observe.explain import explain
+from lbproxy.observe.history import STEP_SECONDS, STEPS, History
+from lbproxy.observe.outcomes import Outcomes
 from lbproxy.observe.recorder import Recorder
+from lbproxy.observe.terms import Terms
 from lbproxy.routing.prompt import Prompt
 
 RING_ARCS = 360
-MAX_LANES = 100
 _STATUS_BATCH = 100  # Backends encoded between two turns of the event loop.
 
 
 class Status:
-    def __init__(self, fleet: Fleet, recorder: Recorder, history: History, strategy: str) -> None:
-        self._fleet, self._recorder, self._history = fleet, recorder, history
-        self._strategy = strategy
+    def __init__(
+        self, dispatcher: Dispatcher, recorder: Recorder, limits: Limits, strategy: str
+    ) -> None:
+        self._fleet, self._recorder, self._strategy = dispatcher.fleet, recorder, strategy
+        self.extras: dict[str, Callable[[], object]] = {}
+        """Further fields of the status, by name."""
+        self.events = Events()
+        self.history = History(self._fleet, recorder, dispatcher.progress)
+        self._outcomes = Outcomes(dispatcher.progress, self.events, STEPS)
+        self._caches = Caches(self._fleet, STEPS)
+        self.terms = Terms(recorder, limits)
+        for part in (self._outcomes, self._caches, self.terms):
+            self.history.step_listeners.append(part.end_step)
+        dispatcher.observers.append(self._outcomes)
 
     async def status(self) -> dict[str, Any]:
-        backends = []
+        backends, faults = [], self._outcomes.faults()
         for number, member in enumerate(list(self._fleet.members.values()), 1):
-            backends.append(msgspec.Raw(msgspec.json.encode(self.describe(member))))
+            described = self._describe(member, faults.get(member.name))
+            backends.append(msgspec.Raw(msgspec.json.encode(described)))
             if number % _STATUS_BATCH == 0:
                 await asyncio.sleep(0)
-        scheduler, earlier = self._fleet.scheduler, self._history.decisions[0]
-        lanes = sorted(scheduler.queue.depths(), key=lambda lane: -lane[2])[:MAX_LANES]
+        scheduler, earlier = self._fleet.scheduler, self.history.decisions[0]
+        now = asyncio.get_running_loop().time()
         return {
+            "time": time.time(),
             "strategy": self._strategy,
+            "outcomes": self._outcomes.summary(),
+            "events": self.events.latest(),
             "backends": backends,
+            "caches": self._caches.pools(now),
             "ring": [backend.name for backend in scheduler.roster.ring.arcs(RING_ARCS)],
             "queue": {
                 "depth": scheduler.queue.count,
                 "limit": scheduler.policy.max_queue,
-                "history": list(self._history.queue_depths),
-                "lanes": [{"model": m, "tenant": t, "depth": depth} for m, t, depth in lanes],
+                "holds": waiting.holds(scheduler),
+                "history": list(self.history.queue_depths),
+                "lanes": waiting.lanes(scheduler, now),
             },
             "reasons": {
                 reason: count - earlier.get(reason, 0)
                 for reason, count in self._recorder.decisions.items()
             },
-            "history": list(self._history.fleet_steps),
+            "history": list(self.history.fleet_steps),
             "step_seconds": STEP_SECONDS,
+            **self.terms.summary(now),
+            **{name: describe() for name, describe in self.extras.items()},
         }
 
     def explain(self, prompt: Prompt) -> dict[str, Any]:
-        explanation: dict[str, Any] = {
-            "strategy": self._strategy,
-            "model": prompt.model,
-            "prompt_tokens": prompt.tokens,
-            "choice": None,
-            "reason": "no backend can take it now",
-            "candidates": [],
-        }
-        if preview := self._fleet.scheduler.preview(prompt):
-            candidates, choice = preview
-            scores = candidates.scores or {}
-            ranked = sorted(
-                candidates.backends,
-                key=lambda b: (b is not choice.backend, scores.get(b, float("inf")), b.load),
-            )
-            explanation["choice"], explanation["reason"] = choice.backend.name, choice.reason
-            explanation["candidates"] = [
-                {
-                    "backend": backend.name,
-                    "score": scores.get(backend),
-                    "load": backend.load,
-                    "pending_tokens": backend.backlog,
-                    "cached_tokens": candidates.cached_tokens(backend),
-                    "within_bound": candidates.within_bound(backend),
-                    "ring_first": backend is candidates.first,
-                }
-                for backend in ranked
-            ]
-        return explanation
+        return explain(self._fleet, prompt, self._strategy)
 
     def describe(self, member: Member) -> dict[str, Any]:
+        return self._describe(member, self._outcomes.faults().get(member.name))
+
+    def _describe(self, member: Member, faults: Counter[str] | None) -> dict[str, Any]:
         backend, stats = member.backend, member.stats
         reports_cache = stats is not None and stats.cache_queries is not None
         return {
@@ -86,16 +89,23 @@ class Status:
             "url": member.endpoint.url,
             "state": member.health.state.value,
             "cause": member.health.cause,
+            "standing": member.health.standing.value,
+            "faults": faults or {},
+            "failing": bool(faults) and self._outcomes.is_failing(member.name),
             "up": self._fleet.is_up(member),
             "drained": member.drained,
             "role": member.options.role,
             "leases": member.leases,
+            "leaving": member.leaving,
+            "on_hold": member.on_hold,
+            "lacks_engine": member.lacks_engine,
             "weight": backend.weight,
             "models": None if backend.models is None else sorted(backend.models),
             "inflight": backend.inflight,
             "load": backend.load,
             "bound": self._fleet.bound(member),
             "pending_tokens": backend.backlog,
+            "cache": self._caches.of_backend(member),
             "cache_source": "reported" if reports_cache else "predicted",
-            "history": list(self._history.steps.get(member.name, ())),
+            "history": list(self.history.steps.get(member.name, ())),
         }

@@ -11,7 +11,7 @@ from lbproxy.core.contract import Needs
 from lbproxy.proxy.aliases import conversation_of, pick
 from lbproxy.proxy.body import Body
 from lbproxy.proxy.config import Config
-from lbproxy.proxy.decode import decode_object
+from lbproxy.proxy.decode import decode_object, syntax_fault
 from lbproxy.proxy.handle import Transfer
 from lbproxy.proxy.headers import call_lines, to_bytes
 from lbproxy.proxy.multipart import form_fields
@@ -103,7 +103,7 @@ class Call(msgspec.Struct, frozen=True, gc=False):
 
 async def prompt_to_explain(request: web.BaseRequest, body: Body, config: Config) -> Prompt:
     if (fields := await decode_object(body.data)) is None:
-        raise Refusal(400, "bad_body", "The body must be a JSON object.")
+        raise Refusal(400, "bad_body", f"The body must be a JSON object{syntax_fault(body.data)}.")
     alias, aliases = fields.get("model"), config.settings.models_file or {}
     if isinstance(alias, str) and alias in aliases:
         conversation = conversation_of(fields, request.headers.get("x-session-id"))

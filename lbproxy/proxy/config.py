@@ -22,6 +22,7 @@ class Config:
     @classmethod
     def of(cls, settings: Settings) -> Self:
         cors = Cors(settings.cors_origins) if settings.cors_origins else None
-        routes, several = Routes(settings.extra_routes), len({*settings.api_keys.values()}) > 1
+        routes = Routes(settings.extra_routes, settings.is_demo)
+        several = len({*settings.api_keys.values()}) > 1
         has_terms = several or settings.tenants_file is not None or bool(settings.models_file)
         return cls(settings, routes, Access(settings), cors, several, has_terms)

@@ -54,6 +54,17 @@ async def decode_object(body: bytes | bytearray) -> dict[str, Any] | None:
         return None
 
 
+def syntax_fault(body: bytes | bytearray) -> str:
+    """What is wrong and where, to follow a message; nothing if the start of the body is sound."""
+    try:
+        pydantic_core.from_json(
+            body[: 2 * _SLICE_BYTES], allow_partial=len(body) > 2 * _SLICE_BYTES
+        )
+    except ValueError as error:
+        return f": {error}"
+    return ""
+
+
 async def _decode_large(body: bytes | bytearray) -> dict[str, Any] | None:
     syntax, surrogates = await _measure(body)
     if syntax <= _WHOLE_SYNTAX_BYTES and len(body) <= _WHOLE_BYTES and surrogates <= _SURROGATES:

@@ -68,6 +68,12 @@ _FIXED = {
     )
     for path in paths.split()
 } | {api.value: Route(api.value, Kind.PROMPT, _POST, api) for api in Api if api}
+# The demo has no admin key, unless it is given one. Adding a backend still needs it.
+_DEMO = {
+    path: Route(path, Kind.ADMIN_READ, _POST)
+    for path in ("/admin/demo", "/admin/drain", "/admin/undrain")
+}
+_ASSET = Route("/admin/assets/{name}", Kind.STATUS, _GET)
 _MODEL = Route("/v1/models/{id}", Kind.MODELS, _GET)
 _RETRIEVE = Route("/v1/responses/{id}", Kind.STORED, ("GET",))
 _CANCEL = Route("/v1/responses/{id}/cancel", Kind.STORED, _POST)
@@ -77,11 +83,12 @@ _ANY_METHOD = (*_GET, *_POST, "PUT", "PATCH", "DELETE")
 
 
 class Routes:
-    def __init__(self, extra: Iterable[str]) -> None:
+    def __init__(self, extra: Iterable[str], is_demo: bool = False) -> None:
+        self._fixed = _FIXED | _DEMO if is_demo else _FIXED
         self._extra = [Route(pattern, Kind.PROMPT, _ANY_METHOD, is_extra=True) for pattern in extra]
 
     def find(self, request: web.BaseRequest, reply_headers: dict[str, str]) -> Route:
-        route = _FIXED.get(request.raw_path) or self._find_by_path(request.rel_url.raw_path)
+        route = self._fixed.get(request.raw_path) or self._find_by_path(request.rel_url.raw_path)
         if route is None:
             raise Refusal(404, "not_found", "There is no such route.")
         if request.method not in route.methods:
@@ -100,10 +107,12 @@ class Routes:
         )
 
     def _find_by_path(self, path: str) -> Route | None:
-        if route := _FIXED.get(path):
+        if route := self._fixed.get(path):
             return route
         if path.startswith("/v1/models/"):
             return _MODEL
+        if path.startswith("/admin/assets/"):
+            return _ASSET
         # The backend, or a proxy before it, would decode and resolve these to another route.
         if any(segment in (".", "..") for segment in re.split(r"[/\\]", unquote(path))):
             return None

@@ -114,6 +114,9 @@ class Queue:
             lane.weight = self._weight(lane.name)
             self._resize(lane, 0, 0)
 
+    def waiters(self) -> list[Waiter]:
+        return [waiter for *_, lane in self._evictions for *_, waiter in lane.waiters]
+
     def has_room(self, prompt: Prompt, beside: "Queue | None" = None) -> bool:
         waiters, size = (beside.count, beside.bytes) if beside else (0, 0)
         size += self.bytes + prompt.body_bytes

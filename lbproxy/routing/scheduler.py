@@ -208,6 +208,22 @@ class Scheduler:
         """Why a new request would wait for room in a cache, if it would. Changes nothing."""
         return self.admission.obstacle(prompt, self.placer.eligible(prompt.model, (), None))
 
+    def would_queue(self, prompt: Prompt, candidates: Candidates | None) -> bool:
+        """Whether a new request, with those of `preview`, would wait for a backend.
+
+        Raises the `Refusal` that it would get. Changes nothing.
+        """
+        group, reach = self.placer.eligible(prompt.model, (), None), Reach.of(prompt, (), None)
+        if not (group.members or self._may_wait_for_backend(prompt.model, None)):
+            raise refusal.no_backend()
+        has_room = self.queue.has_room(prompt)
+        if candidates and not (self.policy.prefill_budget and reach in self.queue.lines):
+            return has_room and self._cache_gain(candidates, group.members) > 0
+        place = self._order.place(prompt, prompt.tokens, self._clock.time())
+        if not (has_room or self.queue.victim(prompt, reach, place)):
+            raise refusal.queue_full()
+        return True
+
     def _choose(
         self, prompt: Prompt, candidates: Candidates, only: Collection[Backend] | None
     ) -> Choice:

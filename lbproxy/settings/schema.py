@@ -185,6 +185,7 @@ class Settings(BaseModel):
 
     _files: dict[str, Path] = {}
     _identity: Identity | None = None
+    _is_demo = False
 
     @classmethod
     def from_values(cls, given: Mapping[str, Any]) -> Self:
@@ -230,6 +231,16 @@ class Settings(BaseModel):
         fresh = self.from_values(files)
         settings = self.model_copy(update={n: getattr(fresh, n) for n in fresh.model_fields_set})
         settings._identity = fresh._identity or self._identity
+        return settings
+
+    @property
+    def is_demo(self) -> bool:
+        """No variable sets this: only `lbproxy demo` does."""
+        return self._is_demo
+
+    def for_demo(self) -> Self:
+        settings = self.model_copy()
+        settings._is_demo = True
         return settings
 
     def server_tls(self) -> ssl.SSLContext | None:

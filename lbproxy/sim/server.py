@@ -3,10 +3,12 @@
 import asyncio
 import time
 import uuid
+from enum import StrEnum
 from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from lbproxy.proxy.decode import decode_object
 from lbproxy.routing.describe import describe
@@ -16,44 +18,76 @@ MODEL = "demo"
 MAX_MODEL_LEN = 131_072
 _BLOCK_TOKENS = 16
 _ANSWER = "This answer comes from a simulated vLLM server, which has no model to run. "
-_WORDS = [word + " " for word in _ANSWER.split()]
+_WORDS = [word + " " for word in _ANSWER.split()]  # One token each, and no two alike.
 
 
-async def start_backends(count: int, host: str, first_port: int = 0) -> list[web.AppRunner]:
-    """Serve on consecutive ports, or on free ones if `first_port` is 0."""
-    runners: list[web.AppRunner] = []
-    try:
-        for number in range(count):
-            runner = web.AppRunner(
-                _Server().application(),
-                access_log=None,
-                handler_cancellation=True,
-                shutdown_timeout=1,
-            )
-            await runner.setup()
-            runners.append(runner)
-            await web.TCPSite(runner, host, first_port and first_port + number).start()
-    except BaseException:
-        for runner in runners:
+def answer_text(tokens: int, start: int = 0) -> str:
+    return "".join(_WORDS[position % len(_WORDS)] for position in range(start, start + tokens))
+
+
+class Condition(StrEnum):
+    RUNNING = "running"
+    FROZEN = "frozen"  # As after SIGSTOP: connections are accepted and stay open, in silence.
+    KILLED = "killed"  # As after SIGKILL. It comes back on the same port, with an empty cache.
+
+
+class SimulatedServer:
+    """It starts out killed. Port 0 stands for a free one."""
+
+    def __init__(self, spec: EngineSpec, host: str = "127.0.0.1", port: int = 0) -> None:
+        self.condition, self.port = Condition.KILLED, port
+        self._spec, self._host = spec, host
+        self._runner: web.AppRunner | None = None
+        self._thawed = asyncio.Event()
+
+    async def become(self, condition: Condition) -> None:
+        if condition is Condition.KILLED:
+            await self._kill()
+        elif self._runner is None:
+            await self._start()
+        (self._thawed.clear if condition is Condition.FROZEN else self._thawed.set)()
+        self.condition = condition
+
+    async def _start(self) -> None:
+        application = _Process(self._spec, self._thawed).application()
+        runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        await web.TCPSite(runner, self._host, self.port).start()
+        self._runner, self.port = runner, runner.addresses[0][1]
+
+    async def _kill(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner and runner.server:
+            for site in runner.sites:
+                await site.stop()
+            for connection in runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
             await runner.cleanup()
-        raise
-    return runners
 
 
-class _Server:
-    def __init__(self) -> None:
-        self._stepped = asyncio.Event()
-        self._engine = Engine(asyncio.get_running_loop(), EngineSpec(), self._wake_requests)
+class _Process:
+    def __init__(self, spec: EngineSpec, thawed: asyncio.Event) -> None:
+        self._stepped, self._thawed = asyncio.Event(), thawed
+        self._engine = Engine(asyncio.get_running_loop(), spec, self._wake_requests)
         self._started = time.time()
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=64 << 20)
+        app = web.Application(client_max_size=64 << 20, middlewares=[self._unless_frozen])
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/tokenize", self._tokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         return app
+
+    @web.middleware
+    async def _unless_frozen(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        await self._thawed.wait()
+        response = await handler(request)
+        await self._thawed.wait()
+        return response
 
     def _wake_requests(self) -> None:
         self._stepped.set()
@@ -66,11 +100,12 @@ class _Server:
         prompt = describe(fields, prefix_chars=0)
         if prompt.model not in (MODEL, None):
             return _error(404, "NotFoundError", f"The model `{prompt.model}` does not exist.")
-        sequence = Sequence(prompt, prompt.max_tokens or 2 * len(_WORDS))
+        start = _answered_so_far(fields)
+        sequence = Sequence(prompt, prompt.max_tokens or 2 * len(_WORDS) - start)
         if prompt.tokens + sequence.output_tokens > MAX_MODEL_LEN:
             limit = f"This model's maximum context length is {MAX_MODEL_LEN} tokens."
             return _error(400, "BadRequestError", limit)
-        reply = _Reply(sequence, chat)
+        reply = _Reply(sequence, chat, start)
         self._engine.submit(sequence)
         try:
             if prompt.stream:
@@ -92,6 +127,7 @@ class _Server:
             for position in range(sequence.output_tokens):
                 while self._engine.generated(sequence) <= position:
                     await self._stepped.wait()
+                await self._thawed.wait()
                 await response.write(_event(reply.chunk(position)))
             if with_usage:
                 await response.write(_event(reply.usage_chunk()))
@@ -99,6 +135,11 @@ class _Server:
         except ConnectionError:
             pass  # The client has left.
         return response
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        fields = await decode_object(await request.read()) or {}
+        count = len(str(fields.get("prompt", "")).split())
+        return web.json_response({"count": count, "max_model_len": MAX_MODEL_LEN})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -136,20 +177,20 @@ class _Server:
 class _Reply:
     """The bodies of one answer, in the shape of a chat completion or of a plain one."""
 
-    def __init__(self, sequence: Sequence, chat: bool) -> None:
-        self._sequence, self._chat = sequence, chat
+    def __init__(self, sequence: Sequence, chat: bool, start: int) -> None:
+        self._sequence, self._chat, self._start = sequence, chat, start
         self._id = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._finish_reason = "length" if sequence.prompt.max_tokens else "stop"
 
     def whole(self) -> dict[str, Any]:
-        text = "".join(_WORDS[i % len(_WORDS)] for i in range(self._sequence.output_tokens))
+        text = answer_text(self._sequence.output_tokens, self._start)
         message = {"role": "assistant", "content": text}
         choice = self._choice({"message": message} if self._chat else {"text": text}, True)
         return self._body("chat.completion", [choice]) | self._usage()
 
     def chunk(self, position: int) -> dict[str, Any]:
-        text = _WORDS[position % len(_WORDS)]
+        text = answer_text(1, self._start + position)
         delta = {"content": text} if position else {"role": "assistant", "content": text}
         last = position == self._sequence.output_tokens - 1
         choice = self._choice({"delta": delta} if self._chat else {"text": text}, last)
@@ -176,6 +217,16 @@ class _Reply:
             "prompt_tokens_details": {"cached_tokens": self._sequence.cached_tokens},
         }
         return {"usage": usage}
+
+
+def _answered_so_far(fields: dict[str, Any]) -> int:
+    """The tokens of the answer with which a prompt ends, if it is one to be continued."""
+    match fields:
+        case {"continue_final_message": True, "messages": [*_, {"content": str(text)}]}:
+            return len(text.split())
+        case {"prompt": str(text)}:
+            return next((n for n, word in enumerate(_WORDS, 1) if text.endswith(word)), 0)
+    return 0
 
 
 def _event(body: dict[str, Any]) -> bytes:

@@ -1,22 +1,10 @@
-"""The history in /admin/status. These tests need no outside program."""
+"""The history in /admin/status."""
 
-import json
-
-import pytest
-
+from tests.support.backend import TOKEN, fail, hold
 from tests.support.lab import chat, until
+from tests.support.status import ADMIN, end_step, steps_end_on_demand  # noqa: F401
 
 LONG = chat("A long document. " * 500, stream=True)
-
-
-@pytest.fixture(autouse=True)
-def steps_end_on_demand(monkeypatch):
-    monkeypatch.setattr("lbproxy.observe.history.STEP_SECONDS", 3600)
-
-
-async def end_step(proxy, **options):
-    proxy.core._history.sample()
-    return json.loads((await proxy.get("/admin/status", **options)).body)
 
 
 async def test_cache_counters_that_appear_or_reset_make_no_spike(lab):
@@ -51,14 +39,34 @@ async def test_cache_counters_that_appear_or_reset_make_no_spike(lab):
 
 
 async def test_the_fleet_keeps_the_history_of_a_backend_that_left(lab):
-    backend, admin = await lab.backend(), {"Authorization": "Bearer key"}
+    backend = await lab.backend()
     proxy = await lab.proxy([backend], admin_key="key")
     for _ in range(3):
         await proxy.where(LONG)
-    await end_step(proxy, headers=admin)
-    await proxy.post({"backend": backend.url}, "/admin/remove", headers=admin)
+    await end_step(proxy)
+    await proxy.post({"backend": backend.url}, "/admin/remove", headers=ADMIN)
 
-    status = await end_step(proxy, headers=admin)
+    status = await end_step(proxy)
     assert status["backends"] == status["ring"] == []
     assert [step[0] for step in status["history"]] == [3, 0]
     assert sum(status["reasons"].values()) == 3
+
+
+async def test_a_retried_request_counts_once_for_the_fleet(lab):
+    proxy = await lab.proxy(await lab.backends(2, behave=fail(500)))
+    assert (await proxy.post()).status == 500
+    status = await end_step(proxy)
+    assert [backend["history"][0][0] for backend in status["backends"]] == [1, 1]
+    assert status["history"][0][0] == 1
+
+
+async def test_ttft_is_counted_at_the_first_token_and_only_then(lab):
+    proxy = await lab.proxy([await lab.backend(behave=hold)])
+    call = proxy.begin(LONG)
+    request = await lab.arrival()
+    request.open_stream(TOKEN)
+    await proxy.reaches("backend_pending_tokens", 0)
+    assert (await end_step(proxy))["history"][-1][4] == 1
+    request.end(b"data: [DONE]\n\n")
+    await call
+    assert (await end_step(proxy))["history"][-1][4] == 0

@@ -1,0 +1,55 @@
+// Buttons that change something: each acts once, and says what it did.
+
+import { api } from "./api.js";
+import { $, el, showDialog, toast } from "./dom.js";
+import { some } from "./format.js";
+
+const SETTLE_MS = 500;
+let busy = false;
+
+/** `act` resolves to what to tell the user. The document hears "change-made" afterwards. */
+export function actionButton(label, attributes, act) {
+  async function onclick(event) {
+    // By a double click's second half, the button may already do the opposite.
+    if (busy || event.detail > 1) return;
+    const button = event.currentTarget, settled = new Promise(end => setTimeout(end, SETTLE_MS));
+    busy = button.ariaDisabled = true;
+    try {
+      const done = await act();
+      if (done) toast(done);
+    } catch (error) {
+      if (!error.locked) toast(`${label} failed: ${error.message}`, "bad");
+    }
+    await settled;
+    busy = false;
+    document.dispatchEvent(new Event("change-made"));
+  }
+  return el("button", { ...attributes, "aria-disabled": busy || null, onclick }, label);
+}
+
+export function drainButton(backend, backends) {
+  const label = backend.drained ? "Undrain" : "Drain", { url } = backend;
+  return actionButton(label, { class: "drain", "aria-label": `${label} ${backend.name}` }, async () => {
+    const ranks = backends.filter(each => each.url === url);
+    if (!backend.drained && !await mayDrain(url, ranks)) return null;
+    await api(label.toLowerCase(), JSON.stringify({ backend: url }));
+    return `${label}ed ${url}${ranks.length > 1 ? `, all ${ranks.length} ranks` : ""}.`;
+  });
+}
+
+async function mayDrain(url, ranks) {
+  // Afresh: the table may be seconds old, and its neighbour drained since.
+  const others = (await api("status")).backends.filter(backend => backend.up && backend.url !== url);
+  const covered = new Set(others.flatMap(backend => backend.models ?? []));
+  const serving = ranks.filter(rank => rank.up);
+  const orphans = [...new Set(serving.flatMap(rank => rank.models ?? []))].filter(m => !covered.has(m));
+  const consequences = [
+    ranks.length > 1 && `That drains all ${ranks.length} ranks of this server.`,
+    serving.length > 0 && !others.length ? "It is the last backend, so no request will be served."
+      : orphans.length > 0 && `It is the last backend for ${some(orphans)}.`,
+  ].filter(Boolean);
+  if (!consequences.length) return true;
+  $("#question").textContent = `Drain ${url}?`;
+  $("#consequence").textContent = consequences.join(" ");
+  return showDialog($("#confirm"));
+}

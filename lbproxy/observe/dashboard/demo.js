@@ -1,0 +1,40 @@
+// The controls of `lbproxy demo`. Only its status has a `demo`, and only it has their route.
+
+import { actionButton } from "./actions.js";
+import { api } from "./api.js";
+import { el, panel, row, small, stack, toned } from "./dom.js";
+import { count, number } from "./format.js";
+
+const control = (label, attributes, change, done) => actionButton(label, attributes,
+  () => api("demo", JSON.stringify(change)).then(() => done));
+
+export function demoButtons({ url }, { demo }) {
+  const condition = demo?.backends[url];
+  const button = (label, to, done) =>
+    control(label, { "aria-label": `${label} ${url}` }, { backends: { [url]: to } }, `${done} ${url}.`);
+  if (!condition) return [];
+  return condition === "running"
+    ? [button("Kill", "killed", "Killed"), button("Freeze", "frozen", "Froze")]
+    : [button(condition === "killed" ? "Restart" : "Thaw", "running", "Brought back")];
+}
+
+export function renderDemo({ demo }) {
+  panel("#demo", demo, () => [el("div", { class: "columns" }, breaking(demo), crowding(demo))]);
+}
+
+function breaking({ answers: { whole, broken } }) {
+  return stack(el("h2", {}, "Demo: break a backend"),
+    small("The backends are simulated. Kill or freeze one in the table below, in mid-answer."),
+    el("p", {}, "The demo's clients check every word: ", toned("good", `${count(whole, "answer")} whole`),
+      ", ", toned(broken ? "bad" : "", `${number(broken)} broken`), "."));
+}
+
+function crowding({ agents, agent_choices, admission, tokens_per_second }) {
+  return stack(el("h2", {}, "Demo: outgrow the caches"),
+    small("Add agents until the working set passes the caches, then compare admission on and off."),
+    row("Agents", ...agent_choices.map(n =>
+      control(String(n), { "aria-label": `${n} agents`, "aria-pressed": n === agents }, { agents: n })),
+    ...(admission === null ? [] : [toned("end", "Admission"), ...[["On", true], ["Off", false]].map(([label, to]) =>
+      control(label, { "aria-label": `Admission ${label}`, "aria-pressed": to === admission }, { admission: to }))]),
+    el("b", { class: "end figure" }, `${number(tokens_per_second)} tokens/s`)));
+}

@@ -1,0 +1,56 @@
+// What a request would meet, were it sent now.
+
+import { api } from "./api.js";
+import { $, el, fill, small, table, toned } from "./dom.js";
+import { count, duration, number } from "./format.js";
+
+const FIRST_CANDIDATES = 8;
+const HEADS = ["Backend", "Cached tokens", "Tokens to prefill first", "Load", "Score (lowest wins)"];
+
+export function renderModels({ backends }) {
+  const select = $("#model"), chosen = select.value;
+  const models = [...new Set(backends.flatMap(backend => backend.models ?? []))].sort();
+  if (String(models) !== String([...select.options].map(option => option.value))) {
+    select.replaceChildren(...models.map(name => new Option(name, name, false, name === chosen)));
+  }
+  select.hidden = !models.length;
+}
+
+function verdict({ choice, reason, wait, refusal }) {
+  if (refusal) return toned("bad", `It would be refused with ${refusal.status}: ${refusal.message}`);
+  if (!wait) return `It would go to ${choice} (${reason})`;
+  return toned("warn", `It would wait, for up to ${duration(wait.timeout)}: ` +
+    `${wait.why}. Already waiting: ${number(wait.waiting)}.`);
+}
+
+function show(explanation, limit) {
+  const { choice, candidates, prompt_tokens } = explanation;
+  const rows = candidates.slice(0, limit).map(each => [
+    el("div", {}, el(each.backend === choice ? "b" : "span", {}, each.backend),
+      small([each.ring_first && "owns the prefix", !each.within_bound && "over the bound"]
+        .filter(Boolean).join(", "))),
+    ...[each.cached_tokens, each.pending_tokens, each.load].map(n => number(n)),
+    each.score == null ? "–" : number(each.score),
+  ]);
+  const isWhole = limit >= candidates.length;
+  fill($("#explanation"), el("h2", {}, verdict(explanation)),
+    small(`About ${count(prompt_tokens, "token")}.`),
+    rows.length > 0 && table(HEADS, rows),
+    candidates.length > FIRST_CANDIDATES &&
+      el("button", { onclick: () => show(explanation, isWhole ? FIRST_CANDIDATES : Infinity) },
+        isWhole ? "Show fewer" : `Show all ${number(candidates.length)} candidates`));
+}
+
+$("#explain").onsubmit = async event => {
+  event.preventDefault();
+  // Whatever opens like a body is sent as one, so that a slip in it is reported.
+  const text = $("#prompt").value, section = $("#explanation"), isBody = /^\s*(\[\s*)?\{/.test(text);
+  const message = { model: $("#model").value || undefined, messages: [{ role: "user", content: text }] };
+  try {
+    show(await api("explain", isBody ? text : JSON.stringify(message)), FIRST_CANDIDATES);
+  } catch (error) {
+    fill(section, el("p", { class: "bad" }, error.message));
+  }
+  section.hidden = false;
+  section.scrollIntoView({ block: "nearest" });
+};

@@ -1,0 +1,79 @@
+// Polls the status, hands it to each panel, and says how old it is.
+
+import { api } from "./api.js";
+import { PAGE_ROWS, renderBackends } from "./backends.js";
+import { renderCaches } from "./caches.js";
+import { conditionOf } from "./condition.js";
+import { renderDemo } from "./demo.js";
+import { $, fill, toned } from "./dom.js";
+import { renderErrors, renderEvents } from "./errors.js";
+import { renderModels } from "./explain.js";
+import { clock, duration } from "./format.js";
+import { renderReasons, renderRing } from "./placement.js";
+import { renderQueue } from "./queue.js";
+import { holdingStill } from "./still.js";
+import { renderAliases, renderTenants } from "./terms.js";
+import { renderTiles } from "./tiles.js";
+import { renderVerdict } from "./verdict.js";
+
+const PANELS = [
+  renderDemo, renderTiles, renderErrors, renderQueue, renderCaches, renderEvents, renderBackends,
+  renderTenants, renderAliases, renderRing, renderReasons, renderModels,
+];
+const LATE_MS = 3000;
+// No red and no green: those mean states.
+const COLOURS = ["#3f74d9", "#efb34a", "#4fc1c9", "#a37be0", "#e88bbd", "#8593a8", "#a3744c", "#a9ccf5"];
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+const view = { headline: ["idle", "Loading"], updated: null, fault: null, interval: 1000 };
+let latestCall = 0, nextPoll;
+
+function render(status) {
+  status.backends.sort((a, b) => byName(a.name, b.name));
+  status.backends.forEach((backend, i) =>
+    Object.assign(backend, { colour: COLOURS[i % COLOURS.length], condition: conditionOf(backend) }));
+  $("main").hidden = false;
+  view.headline = renderVerdict(status);
+  for (const renderPanel of PANELS) renderPanel(status);
+  const size = status.backends.length;
+  view.interval = size > 100 ? 5000 : size > PAGE_ROWS ? 2000 : 1000;
+  view.updated = new Date();
+  renderHeader();
+}
+
+function renderHeader() {
+  const { updated, fault } = view, age = updated && Date.now() - updated;
+  const isStale = Boolean(fault) || age > view.interval + LATE_MS;
+  const why = fault && fault.name !== "TimeoutError" ? fault.message : "the proxy does not answer";
+  const [tone, text] = isStale ? ["bad", `Not updating: ${why}`] : view.headline;
+  $("header").className = tone;
+  fill($("#headline"), toned("dot", text));
+  document.title = tone === "bad" || tone === "warn" ? `${text} · lbproxy` : "lbproxy";
+  fill($("#updated"), updated && `Updated ${clock(updated)}`,
+    updated && isStale && `, ${duration(Math.max(1, Math.round(age / 1000)))} ago`);
+  $("#unlock").hidden = !fault?.locked;
+  $("main").classList.toggle("stale", isStale);
+}
+
+async function refresh() {
+  const call = ++latestCall;
+  clearTimeout(nextPoll);
+  try {
+    const status = await api("status");
+    if (call !== latestCall) return; // An older answer must not undo a change on screen.
+    view.fault = null;
+    holdingStill(() => render(status));
+  } catch (error) {
+    if (call !== latestCall) return;
+    view.fault = error;
+    renderHeader();
+  }
+  if (!view.fault?.locked && !document.hidden) nextPoll = setTimeout(refresh, view.interval);
+}
+
+$("#unlock").onclick = refresh;
+document.addEventListener("change-made", refresh);
+document.onvisibilitychange = () => document.hidden || view.fault?.locked || refresh();
+setInterval(() => document.hidden || renderHeader(), 500);
+renderHeader();
+refresh();

@@ -1,0 +1,20 @@
+// Who waits, for how long, and why.
+
+import { heading, panel, table, toned } from "./dom.js";
+import { duration, number, sum } from "./format.js";
+
+const waitingIn = lane => lane.depth + lane.cache_waiting;
+
+/** Requests that wait in the proxy, for a backend or for room in a cache. */
+export const waitingInAll = ({ queue, caches }) => queue.depth + sum(caches.map(pool => pool.waiting));
+
+export function renderQueue({ queue: { limit, lanes } }) {
+  panel("#lanes", lanes.length, () => [
+    heading("Waiting", `Up to ${number(limit)} requests may wait.`),
+    table(["Tenant", "Model", "Requests", "Longest wait", "Priority", "Why"], lanes.map(lane => [
+      lane.tenant, lane.model ?? "any",
+      toned("figure", number(waitingIn(lane))), toned("figure", duration(lane.longest_wait)),
+      toned("figure", [...new Set(lane.priorities)].join(" to ")), lane.why,
+    ])),
+  ]);
+}

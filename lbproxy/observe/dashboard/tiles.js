@@ -1,0 +1,36 @@
+// The fleet's headline figures.
+
+import { MEASURES, measure, spark } from "./charts.js";
+import { isServing } from "./condition.js";
+import { $, el, fill, small } from "./dom.js";
+import { count, number, percent, sum } from "./format.js";
+import { waitingInAll } from "./queue.js";
+
+const tile = (title, value, detail, curve, tone) => el("section", { "aria-label": title },
+  small(title), el("b", { class: tone }, value), small(detail), curve);
+
+export function renderTiles(status) {
+  const { backends, history, outcomes, step_seconds } = status;
+  const trend = (title, kind, detail) => {
+    const { text, curve } = measure(kind, history, step_seconds);
+    return tile(title, text, detail, spark(curve, { top: MEASURES[kind].top }));
+  };
+  const { minute } = outcomes, ended = sum(Object.values(minute));
+  const serving = backends.filter(isServing).length, drained = backends.filter(b => b.drained).length;
+  const lost = backends.filter(backend => !backend.drained && !isServing(backend)).length;
+  const retries = sum(Object.values(outcomes.retries)), resumed = outcomes.resumes.resumed ?? 0;
+  const failedShares = outcomes.history.map(step => step[1] / sum(step.slice(0, 4)));
+  fill($("#tiles"),
+    tile("Failed", ended ? percent(minute.failed / ended) : "–",
+      `${number(minute.failed)} of ${number(ended)} in a minute`,
+      spark(failedShares, { tone: failedShares.some(Boolean) ? "bad" : "" }), minute.failed ? "bad" : null),
+    tile("Retried · resumed", `${number(retries)} · ${number(resumed)}`, "in a minute",
+      spark(outcomes.history.map(step => step[4] + step[5])), retries + resumed ? "warn" : null),
+    trend("Requests/s", "rate",
+      `${number(sum(backends.map(backend => backend.load)))} open, ${number(waitingInAll(status))} waiting`),
+    trend("Mean TTFT", "ttft", "of streams"),
+    trend("Cache hits", "cache", "of prompt tokens"),
+    tile("Backends serving", `${number(serving)} of ${number(backends.length)}`,
+      drained ? `${number(drained)} drained` : count(new Set(backends.flatMap(b => b.models ?? [])).size, "model"),
+      null, !serving ? "bad" : lost ? "warn" : null));
+}

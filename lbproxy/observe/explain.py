@@ -1,0 +1,79 @@
+"""What `/admin/explain` answers: all that a request would meet, without sending it."""
+
+from typing import Any
+
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.observe import waiting
+from lbproxy.routing.candidates import Candidates, Choice
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.refusal import Refusal
+from lbproxy.routing.scheduler import Scheduler
+
+
+def explain(fleet: Fleet, prompt: Prompt, strategy: str) -> dict[str, Any]:
+    explanation: dict[str, Any] = {
+        "strategy": strategy,
+        "model": prompt.model,
+        "prompt_tokens": prompt.tokens,
+        "choice": None,
+        "reason": "no backend can take it now",
+        "candidates": [],
+        "wait": None,
+        "refusal": None,
+    }
+    try:
+        _check_model(fleet, prompt.model)
+        preview = fleet.scheduler.preview(prompt)
+        if preview:
+            candidates, choice = preview
+            explanation["choice"], explanation["reason"] = choice.backend.name, choice.reason
+            explanation["candidates"] = _ranked(candidates, choice)
+        explanation["wait"] = _wait(fleet.scheduler, prompt, preview[0] if preview else None)
+    except Refusal as no:
+        explanation["refusal"] = {"status": no.status, "code": no.code, "message": no.message}
+    return explanation
+
+
+def _check_model(fleet: Fleet, model: str | None) -> None:
+    if model is None:
+        fleet.catalog.require_single_base()
+    else:
+        fleet.catalog.require_known(model)
+
+
+def _wait(
+    scheduler: Scheduler, prompt: Prompt, candidates: Candidates | None
+) -> dict[str, Any] | None:
+    """Raises the `Refusal` of a request that could neither go nor wait."""
+    policy, model = scheduler.policy, prompt.model
+    if why := scheduler.why_wait(prompt):
+        others = len(scheduler.admission.demand([model])[model].waiting)
+        return {"why": why, "waiting": others, "timeout": policy.max_cache_wait}
+    if not scheduler.would_queue(prompt, candidates):
+        return None
+    has_backend = bool(scheduler.placer.eligible(model, (), None).members)
+    return {
+        "why": waiting.why_queued(scheduler, model),
+        "waiting": sum(depth for each, _, depth in scheduler.queue.depths() if each == model),
+        "timeout": policy.queue_timeout if has_backend else policy.no_backend_wait,
+    }
+
+
+def _ranked(candidates: Candidates, choice: Choice) -> list[dict[str, Any]]:
+    scores = candidates.scores or {}
+    ranked = sorted(
+        candidates.backends,
+        key=lambda b: (b is not choice.backend, scores.get(b, float("inf")), b.load),
+    )
+    return [
+        {
+            "backend": backend.name,
+            "score": scores.get(backend),
+            "load": backend.load,
+            "pending_tokens": backend.backlog,
+            "cached_tokens": candidates.cached_tokens(backend),
+            "within_bound": candidates.within_bound(backend),
+            "ring_first": backend is candidates.first,
+        }
+        for backend in ranked
+    ]

@@ -1,0 +1,21 @@
+"""Reads `/admin/status`, with steps that end when the test says so."""
+
+import json
+
+import pytest
+
+ADMIN = {"Authorization": "Bearer key"}
+
+
+@pytest.fixture(autouse=True)
+def steps_end_on_demand(monkeypatch):
+    monkeypatch.setattr("lbproxy.observe.history.STEP_SECONDS", 3600)
+
+
+async def status_of(proxy):
+    return json.loads((await proxy.get("/admin/status", headers=ADMIN)).body)
+
+
+async def end_step(proxy):
+    proxy.core.status.history.sample()
+    return await status_of(proxy)
