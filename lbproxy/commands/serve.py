@@ -62,6 +62,7 @@ async def serve(
 
     notice = notice if await signals.get() == signal.SIGTERM else 0
     log.info("Draining for up to %g s; a second signal stops at once", settings.drain_timeout)
+    core.fleet.scheduler.admission.enabled = False  # A wait for a cache may outlast the drain.
     drained = asyncio.create_task(front.drain(notice, settings.drain_timeout))
     second_signal = asyncio.create_task(signals.get())
     await asyncio.wait([drained, second_signal], return_when=asyncio.FIRST_COMPLETED)

@@ -10,13 +10,15 @@ Nothing here acts until a cache overflows. Then:
 """
 
 import heapq
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from math import sqrt
+from math import inf, sqrt
+from statistics import fmean
 from typing import NamedTuple
 
 from lbproxy.routing.backend import Backend, Group
+from lbproxy.routing.cache import FILL
 from lbproxy.routing.candidates import Candidates, Choice
 from lbproxy.routing.clock import Clock, Timer
 from lbproxy.routing.index import Match
@@ -26,13 +28,13 @@ from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Line, Queue, Reach, Waiter
 
-FILL = 0.94  # Of a cache; the rest is for answers, and for the residents to grow into.
-IDLE = 0.12  # A backend whose open requests take this little of its cache has time for a prefill.
-PATIENCE_TURNS = 32  # How many turns a wait lasts when half of the working set waits.
+PATIENCE = 5  # In times to prefill a whole cache, when as many tokens wait as the caches hold.
 MIN_TURNS = 4  # That a resident gets for its prefill, before an equal may claim its place.
+IDLE = 0.12  # A backend whose open requests take this little of its cache has time for a prefill.
+OVERFULL_FOR_THE_URGENT = 1.1  # Until then, residents of a worse priority are left to make room.
 LOOKS_PER_PAUSE = 16
 MIN_LOOK_SECONDS, MAX_LOOK_SECONDS = 0.01, 1.0
-FRONT_PER_BACKEND, MAX_FRONT = 4, 512
+FRONT_PER_BACKEND, MAX_FRONT = 4, 256
 MAX_PLACES_KEPT = 10_000
 
 
@@ -40,6 +42,12 @@ class _Claim(NamedTuple):
     tokens: int
     priority: int
     overdue: bool
+
+
+class _Want(NamedTuple):
+    tokens: int
+    """That the request would add to the working set."""
+    barred: Collection[Backend]
 
 
 class Demand(NamedTuple):
@@ -56,9 +64,11 @@ class Demand(NamedTuple):
         return self.working_set / (self.capacity or 1)
 
 
-class Admission:
-    """`send` takes a request whose wait is over, with the backend that has room for it, if any."""
+Send = Callable[[Waiter, Collection[Backend], Backend | None], None]
+"""Takes a request whose wait is over, the backends barred to it, and the one that has room."""
 
+
+class Admission:
     def __init__(
         self,
         policy: Policy,
@@ -66,15 +76,14 @@ class Admission:
         clock: Clock,
         order: QueueOrder,
         tenant_weights: Mapping[str, float],
-        send: Callable[[Waiter, Backend | None], None],
+        send: Send,
     ) -> None:
         self.queue = Queue(policy.max_queue, policy.max_queue_bytes, tenant_weights)
         """Has a line for each set of backends, whatever the model."""
-        self.waiters: dict[Waiter, int] = {}
-        """With the tokens that each would add to the working set."""
+        self.waiters: dict[Waiter, _Want] = {}
         self.overflowing: set[Backend] = set()
         self.enabled = policy.max_cache_wait > 0
-        """A change takes effect with the backends' next readings."""
+        """Once it is cleared, all who wait are sent. Working sets are counted either way."""
         self._policy, self._placer, self._clock, self._order = policy, placer, clock, order
         self._working_set, self._send = placer.working_set, send
         self._waiting_tokens: defaultdict[Reach, int] = defaultdict(int)
@@ -84,36 +93,37 @@ class Admission:
         self._timer: Timer | None = None
 
     def review(self, backend: Backend) -> None:
+        """Call after its cache has had a reading."""
         backend.cache.overflows &= self.enabled
         (self.overflowing.add if backend.cache.overflows else self.overflowing.discard)(backend)
 
     def governs(self, group: Group) -> bool:
-        return not group.members.keys().isdisjoint(self.overflowing)
+        return self.enabled and not group.members.keys().isdisjoint(self.overflowing)
 
     def obstacle(self, prompt: Prompt, group: Group) -> str | None:
         """Why a new request has to wait, if it has to. Changes nothing."""
-        if self._working_set.is_short(prompt.tokens) or not (prompt.blocks and self.governs(group)):
+        if not self._concerns(prompt, group):
             return None
         match = self._placer.index.match(prompt)
         if home := self._home(prompt, match, group.members):
             return None if self._is_idle(home) else self._reason_to_yield(prompt, match, home)
-        if _reach(group) in self.queue.lines:
+        if any(_overlaps(reach, group) for reach in self.queue.lines):
             return "other conversations are waiting for room in a cache"
-        backend = self._roomiest(match, group.members)
+        backend = self._best_place(prompt, match, group.members)
         if self._fits(prompt, match, backend) or self._is_idle(backend):
             return None
         return "no cache has room for its conversation"
 
     def choose(self, prompt: Prompt, candidates: Candidates) -> Choice | None:
         """Where an admitted request goes. None leaves it to the strategy."""
-        if not self.governs(candidates.group) or self._working_set.is_short(prompt.tokens):
+        if not self._concerns(prompt, candidates.group):
             return None
-        home = self._home(prompt, candidates.match, candidates.backends)
-        if home is None:
-            return Choice(self._roomiest(candidates.match, candidates.backends), "room")
-        return Choice(home, "cache") if candidates.within_bound(home) else None
+        match, backends = candidates.match, candidates.backends
+        if home := self._home(prompt, match, backends):
+            return Choice(home, "cache") if candidates.within_bound(home) else None
+        return Choice(self._best_place(prompt, match, backends), "room")
 
-    def hold(self, waiter: Waiter, group: Group) -> None:
+    def hold(self, waiter: Waiter, barred: Collection[Backend] = ()) -> None:
         prompt, working_set = waiter.prompt, self._working_set
         match = self._placer.index.match(prompt)
         if before := working_set.previous(match):
@@ -121,18 +131,18 @@ class Admission:
             working_set.dismiss(before)
         # A client that gave up and asks again goes on from where it was.
         now, limit = waiter.since, self._policy.max_cache_wait
-        since = self._first_asked.pop(key := (prompt.tenant, prompt.blocks[-1]), now)
+        since = self._first_asked.pop(key := _identity(prompt), now)
         waiter.asked_at = self._first_asked[key] = since if now - since < 2 * limit else now
         if len(self._first_asked) > MAX_PLACES_KEPT + self.queue.count:
             self._first_asked.popitem(last=False)
         need = max(1, prompt.tokens - match.live_tokens())
-        reach = _reach(group)
+        self.waiters[waiter] = _Want(need, barred)
+        reach = _reach(self._group_of(waiter))
         self.queue.add(waiter, reach, self._order.place(prompt, need, waiter.asked_at))
-        self.waiters[waiter] = need
         self._waiting_tokens[reach] += need
         if not waiter.is_remote:
             remaining = max(0.0, waiter.asked_at + limit - now)
-            waiter.deadline = self._clock.call_later(remaining, partial(self.admit, waiter))
+            waiter.deadline = self._clock.call_later(remaining, partial(self._admit, waiter))
             if self._placer.journal:
                 self._placer.journal.began(waiter, prompt, None)
         self._look_soon()
@@ -141,33 +151,31 @@ class Admission:
         """Keep a place in the line for another replica's request."""
         waiter = Waiter(prompt, lambda _: None, self._clock.time())
         waiter.is_remote = True
-        self.hold(waiter, self._placer.eligible(prompt.model, (), None))
+        self.hold(waiter)
         return waiter
 
     def remove(self, waiter: Waiter, *, served: bool) -> None:
         assert waiter.lane is not None
         reach = waiter.lane.line.reach
         self.queue.remove(waiter, served=served)
-        self._waiting_tokens[reach] -= self.waiters.pop(waiter)
+        self._waiting_tokens[reach] -= self.waiters.pop(waiter).tokens
         if reach not in self.queue.lines:
             del self._waiting_tokens[reach]
             self._entering.pop(reach, None)
+        if not self.waiters:
+            self._claims.clear()
         if served:
-            self._first_asked.pop((waiter.prompt.tenant, waiter.prompt.blocks[-1]), None)
+            self._first_asked.pop(_identity(waiter.prompt), None)
         if self._placer.journal and not waiter.is_remote:
             self._placer.journal.ended(waiter, served=served)
         if waiter.deadline:
             waiter.deadline.cancel()
             waiter.deadline = None
 
-    def admit(self, waiter: Waiter, backend: Backend | None = None) -> None:
-        self.remove(waiter, served=True)
-        self._send(waiter, backend)
-
     def admit_first(self) -> bool:
         """Make room in the queue, if any of this replica's requests waits."""
         if waiter := next((waiter for waiter in self.waiters if not waiter.is_remote), None):
-            self.admit(waiter)
+            self._admit(waiter)
         return waiter is not None
 
     def demand(self, models: Collection[str | None] = (None,)) -> dict[str | None, Demand]:
@@ -184,10 +192,20 @@ class Admission:
 
     def _sums(self, group: Group) -> tuple[int, int]:
         tokens = sum(backend.cache.working_set for backend in group.members)
-        for reach, waiting in self._waiting_tokens.items():
-            if not group.members.keys().isdisjoint(reach.only or ()):
-                tokens += waiting
+        tokens += sum(n for reach, n in self._waiting_tokens.items() if _overlaps(reach, group))
         return tokens, sum(backend.cache.tokens for backend in group.members)
+
+    def _admit(self, waiter: Waiter, backend: Backend | None = None) -> None:
+        barred = self.waiters[waiter].barred
+        self.remove(waiter, served=True)
+        self._send(waiter, barred, backend)
+
+    def _group_of(self, waiter: Waiter) -> Group:
+        return self._placer.eligible(waiter.prompt.model, self.waiters[waiter].barred, None)
+
+    def _concerns(self, prompt: Prompt, group: Group) -> bool:
+        is_long = bool(prompt.blocks) and not self._working_set.is_short(prompt.tokens)
+        return is_long and self.governs(group)
 
     def _home(self, prompt: Prompt, match: Match, among: Collection[Backend]) -> Backend | None:
         """The backend on which the request is resident: most of it is live there."""
@@ -198,13 +216,15 @@ class Admission:
                 return max(homes, key=self._unclaimed)
         if prompt.affinity is not None and not self._working_set.previous(match):
             visit = self._working_set.sessions.get(prompt.affinity)
-            if visit and visit.backend in among:  # Its history was summed up or rewritten.
+            # Its history was summed up or rewritten. With a turn open, it is another conversation.
+            if visit and visit.ended_at is not None and visit.backend in among:
                 return visit.backend
         return None
 
     def _reason_to_yield(self, prompt: Prompt, match: Match, home: Backend) -> str | None:
-        staying = home.cache.working_set + _need(prompt, match, home)
-        if staying > home.cache.tokens:
+        cache, is_urgent = home.cache, self.queue.has_worse_than(prompt.priority)
+        limit = cache.tokens * (OVERFULL_FOR_THE_URGENT if is_urgent else 1)
+        if cache.working_set + _need(prompt, match, home) > limit:
             return "its backend's cache is overfull"
         before = self._working_set.previous(match)
         had_turns = before is not None and before.turns >= MIN_TURNS
@@ -213,7 +233,7 @@ class Admission:
             for tokens, priority, overdue in self._claims.get(home, ())
             if priority < prompt.priority or (priority == prompt.priority and overdue and had_turns)
         )
-        if claimed and home.cache.working_set + claimed > FILL * home.cache.tokens:
+        if claimed and cache.working_set + claimed > FILL * cache.tokens:
             return "it is another conversation's turn in the cache"
         return None
 
@@ -230,74 +250,106 @@ class Admission:
         self._claims.clear()
         for line in sorted(self.queue.lines.values(), key=Line.urgency):
             entering = self._entering.get(line.reach)
-            if line.lanes and not (entering and entering.lane):
-                self._serve(line)
+            if not line.lanes or (entering and entering.lane):
+                continue
+            head = line.head()
+            if self.governs(group := self._group_of(head)):
+                self._serve(line, group)
+            elif group.members or self._placer.roster.held_until(head.prompt.model, None) < inf:
+                for waiter in line.front(MAX_FRONT):
+                    if waiter in self.waiters and not waiter.is_remote:
+                        self._admit(waiter)
         self._look_soon()
 
-    def _serve(self, line: Line) -> None:
+    def _serve(self, line: Line, group: Group) -> None:
         """Admit those at the front that fit. The others claim the room that they will need."""
-        group = self._placer.eligible(line.head().prompt.model, (), None)
-        now, patience = self._clock.time(), self._patience(line, group)
+        overdue_since = self._clock.time() - self._patience(line, group)
         idle = list(filter(self._is_idle, group.members))
         by_room = sorted((-self._unclaimed(b), n, b) for n, b in enumerate(group.members))
-        for waiter in line.front(min(MAX_FRONT, FRONT_PER_BACKEND * len(line.reach.only or "."))):
-            prompt = waiter.prompt
-            own_group = self._placer.eligible(prompt.model, (), None)
-            # `send` may have called back into the scheduler, and the fleet may have changed.
-            if waiter not in self.waiters or not (
-                own_group is group or _reach(own_group) == _reach(group)
-            ):
+        length = min(MAX_FRONT, FRONT_PER_BACKEND * len(group.members))
+        front, in_order = deque(line.front(length)), True
+        for _ in range(MAX_FRONT):
+            if not front:
+                return
+            # Sending may have called back into the scheduler, and the fleet may have changed.
+            if (waiter := front.popleft()) not in self.waiters or not self._is_for(waiter, group):
                 continue
-            if not self.governs(group):
-                if not waiter.is_remote:
-                    self.admit(waiter)
-                continue
-            match, (_, number, roomiest) = self._placer.index.match(prompt), by_room[0]
-            before = self._working_set.previous(match)  # Some of it may still be cached there.
-            choices = (
-                (before.backend, roomiest)
-                if before and before.backend in group.members
-                else (roomiest,)
-            )
-            backend = next((b for b in choices if self._fits(prompt, match, b)), None)
-            if backend is None and idle:
-                backend = idle.pop()
+            prompt, (_, number, roomiest) = waiter.prompt, by_room[0]
+            match = self._placer.index.match(prompt)
+            backend = self._former_home(prompt, match, group.members)
+            if backend is None and self._fits(prompt, match, roomiest):
+                backend = roomiest
+            while backend is None and idle:
+                backend = last if self._is_idle(last := idle.pop()) else None
             if backend is None or waiter.is_remote:
-                overdue = now - waiter.asked_at > patience
-                claim = _Claim(_need(prompt, match, roomiest), prompt.priority, overdue)
-                self._claims.setdefault(roomiest, []).append(claim)
-                roomiest.cache.wanted = True
+                need, overdue = _need(prompt, match, roomiest), waiter.asked_at < overdue_since
+                self._claims.setdefault(roomiest, []).append(_Claim(need, prompt.priority, overdue))
+                roomiest.cache.wanted, in_order = True, False
             else:
-                self.admit(waiter, backend)
-                if waiter.lane and line.lanes:
+                self._admit(waiter, backend)
+                if not line.lanes:
+                    return
+                if waiter.lane:
                     self._entering[line.reach] = waiter
                     return
+                if in_order:  # It may now be another tenant's turn.
+                    front = deque(line.front(length))
             heapq.heapreplace(by_room, (-self._unclaimed(roomiest), number, roomiest))
+
+    def _is_for(self, waiter: Waiter, group: Group) -> bool:
+        own = self._group_of(waiter)
+        return own is group or own.members.keys() == group.members.keys()
+
+    def _best_place(self, prompt: Prompt, match: Match, among: Collection[Backend]) -> Backend:
+        if former := self._former_home(prompt, match, among):
+            return former
+        roomiest = max(among, key=lambda b: self._room(b) + match.live_on(b))
+        if self._fits(prompt, match, roomiest):
+            return roomiest
+        return next(filter(self._is_idle, among), roomiest)
+
+    def _former_home(
+        self, prompt: Prompt, match: Match, among: Collection[Backend]
+    ) -> Backend | None:
+        """Where some of it may still be cached, if it fits there."""
+        before = self._working_set.previous(match)
+        if before and before.backend in among and self._fits(prompt, match, before.backend):
+            return before.backend
+        return None
 
     def _unclaimed(self, backend: Backend) -> float:
         """Its room once those that are leaving have left, and those that wait for it are in."""
         claimed = sum(claim.tokens for claim in self._claims.get(backend, ()))
         return FILL * backend.cache.tokens - backend.cache.working_set - claimed
 
-    def _fits(self, prompt: Prompt, match: Match, backend: Backend) -> bool:
-        return _need(prompt, match, backend) <= self._unclaimed(backend) - backend.cache.leaving
+    def _room(self, backend: Backend) -> float:
+        return self._unclaimed(backend) - backend.cache.leaving
 
-    def _roomiest(self, match: Match, backends: Collection[Backend]) -> Backend:
-        return max(backends, key=lambda b: self._unclaimed(b) - b.cache.leaving + match.live_on(b))
+    def _fits(self, prompt: Prompt, match: Match, backend: Backend) -> bool:
+        return _need(prompt, match, backend) <= self._room(backend)
 
     def _is_idle(self, backend: Backend) -> bool:
         return backend.load * self._working_set.typical_tokens <= IDLE * backend.cache.tokens
 
     def _patience(self, line: Line, group: Group) -> float:
         """Each swap costs a prefill. By the root, waits and that cost share a growing line."""
-        waiting = self._waiting_tokens[line.reach]
-        share = waiting / (waiting + sum(b.cache.working_set for b in group.members) or 1)
-        seconds = PATIENCE_TURNS * self._working_set.turn_seconds * sqrt(2 * share)
+        caches = [backend.cache for backend in group.members]
+        excess = self._waiting_tokens[line.reach] / sum(cache.tokens for cache in caches)
+        refills = [cache.tokens * cache.token_seconds for cache in caches if cache.token_seconds]
+        seconds = PATIENCE * fmean(refills or [0]) * sqrt(excess)
         return min(seconds, self._policy.max_cache_wait / 2)
 
 
 def _reach(group: Group) -> Reach:
     return Reach(None, frozenset(), tuple(group.members))
+
+
+def _overlaps(reach: Reach, group: Group) -> bool:
+    return not group.members.keys().isdisjoint(reach.only or ())
+
+
+def _identity(prompt: Prompt) -> tuple[str, int]:
+    return prompt.tenant, prompt.blocks[-1]
 
 
 def _need(prompt: Prompt, match: Match, backend: Backend) -> int:

@@ -1,22 +1,30 @@
-"""What one backend's cache holds, and whether it is too small for its conversations.
+"""One backend's cache: how large it really is, and whether its conversations have outgrown it.
 
-Reported sizes mislead: they leave out most offload tiers, and our token counts are estimates. So
-the hits that we expect are compared with those that the backend counts, a round at a time.
+Reported sizes mislead: they leave out most offload tiers, hybrid models count other units, and our
+token counts are estimates. So the size is only a first guess, which `Evidence` corrects.
 """
 
+from math import inf
 from typing import NamedTuple
 
-ASSUMED_TOKENS, LEAST_TOKENS = 1_000_000, 16_000  # Of a cache whose size is not given.
-LEAST_SCALE = 0.25  # If even this little of the given size is lost, the size is not the cause.
+from lbproxy.routing.evidence import Evidence
+from lbproxy.routing.recency import Recency
 
-ROUND = 0.25  # Of the cache: the prompt tokens that make a round of evidence.
-LOSSY, CLEAN = 0.15, 0.04  # The share of prompt tokens that were expected to hit, and did not.
-SPELL = 1.5  # Losses that last for this many passes over the working set are no accident.
-PROBE = 1e-4  # While requests wait, the size grows by this times the square of its clean passes.
-UNEXPLORED = 1.5  # A cache that has held more than its size is taken to hold half as much again.
+ASSUMED_TOKENS = 1_000_000  # Of a cache whose size is not given.
+# Misses that would need a cache smaller than this have some other cause.
+LEAST_SHARE_OF_GIVEN, LEAST_TOKENS = 0.25, 4096
+LARGEST_CUT = 0.3
+# While it is in demand, a size that proves right is raised by a step, which grows each time.
+STEP_IF_MEASURED, STEP_IF_GIVEN, STEP_IF_GUESSED, LARGEST_STEP = 0.0002, 0.001, 0.05, 0.15
+STEP_GROWTH = 1.3
+SHORTEST_TRIAL, LONGEST_TRIAL = 0.25, 2  # In prompt tokens, over the size.
+
+FILL = 0.94  # Of a cache; the rest is for answers, and for conversations to grow into.
+RETURNING = 0.6  # Traffic that repeats less of itself than this has no working set to protect.
+# Shares of a backend's time spent on prefilling again: with requests queued there, and without.
+WASTE, GROSS_WASTE = 0.15, 0.5
 STRANGERS = 1.5  # With this many times our requests, a backend has clients that we cannot hold.
-BUSY = 0.5  # A backend that could prefill all its prompts in this share of its time needs no help.
-MEMORY = 0.7  # Of the averages, from one round to the next.
+MEMORY = 0.7  # Of those counts, from one reading to the next.
 
 
 class Reading(NamedTuple):
@@ -40,80 +48,97 @@ class Cache:
         """The tokens of those that have just given up their place."""
         self.overflows = False
         """Whether it has been seen to lose conversations, and cannot afford to."""
+        self.wanted = False
+        """Whether somebody has lately waited for it."""
+        self.token_seconds = 0.0
+        """The time that it takes to prefill a token."""
 
         self.id = 0  # Changes on a restart, which voids the index's entries for it.
         self.written = 0  # Tokens that have passed through it: the index's clock.
+        self.recency = Recency()
+        self.evidence: Evidence | None = None  # None until the backend has reported something.
 
-        self.sent = self.expected = 0  # Prompt tokens in this round, and the hits among them.
-        self.wanted = False  # Somebody has waited for it in this round.
-        self._queried = self._found = self._began = 0.0
-        self._congested = self._futile = False
-        self._expected_before, self._set_before = 0.0, 0
-        self._spell = self._spell_lost = 0.0  # Tokens queried, and lost, since a clean round.
-        self._ours = self._theirs = self._busy = self._clean_passes = 0.0
+        self._step = STEP_IF_GUESSED
+        self._is_futile = False
+        self._ours = self._theirs = 0.0
+        self._missed = self._missing_since = 0.0
+        self._best_token_seconds = inf
 
     def resize(self, tokens: int | None) -> None:
         if tokens != self.given:
             self.given, self.tokens = tokens, tokens or ASSUMED_TOKENS
+            self._step = STEP_IF_GIVEN if tokens else STEP_IF_GUESSED
 
-    def read(self, reading: Reading, load: int, token_seconds: float, now: float) -> None:
-        """`load` is what we know to be open there; `token_seconds` is its time to prefill one."""
-        self._queried += reading.queried
-        self._found += reading.found
-        self._congested |= reading.waiting > 0
-        if self._queried < ROUND * self.tokens or now <= self._began:
+    def restart(self, new_id: int) -> None:
+        self.id, self.evidence = new_id, None
+
+    def read(self, reading: Reading, load: int, token_seconds: float | None, now: float) -> None:
+        """`load` is what we know to be open there; `token_seconds` is from its first tokens."""
+        if (evidence := self.evidence) is None:
+            self.evidence = Evidence()
+            self.evidence.clear(now)
+            self._missed, self._missing_since = 0, now
             return
+        evidence.count(reading.queried, reading.found, reading.waiting)
+        self._time_prefill(reading.queried - reading.found, token_seconds or inf, now)
         self._ours = MEMORY * self._ours + load + 1
         self._theirs = MEMORY * self._theirs + reading.running + reading.waiting
-        busy = self._queried * token_seconds / (now - self._began)
-        self._busy = max(busy, MEMORY * self._busy + (1 - MEMORY) * busy)
-        # A backend counts a request when it starts it, which may be a round after we did.
-        expected = self.expected / (self.sent or 1)
-        fewest, most = sorted((expected, self._expected_before))
-        found = self._found / self._queried
+        if not self.wanted and self.working_set < self.tokens / 2:
+            self.overflows = False
+        found = evidence.found
         if self._theirs > STRANGERS * self._ours:
             self.overflows = False
-        elif fewest - found > CLEAN:
-            self._note_loss(fewest - found)
-        elif fewest > 0.5:
-            self._note_success(surplus=max(0, found - most))
-        self.overflows &= self._busy > BUSY
-        self._expected_before, self._set_before, self._began = expected, self.working_set, now
-        self._queried = self._found = self.sent = self.expected = 0
-        self._congested = self.wanted = False
+            evidence.clear(now)
+        elif evidence.tokens >= SHORTEST_TRIAL * min(self.tokens, 2 * self.working_set or inf):
+            waste = (evidence.repeated - (found or 0)) * self.token_seconds
+            is_gross = token_seconds is not None and waste > GROSS_WASTE * (now - evidence.since)
+            hurts = is_gross or (evidence.was_congested and waste > WASTE * (now - evidence.since))
+            if found is None or self._judge(evidence, found, hurts):
+                evidence.clear(now)
 
-    def _note_success(self, surplus: float) -> None:
-        self._spell = self._spell_lost = 0
-        self._futile = False
-        kept = min(self._set_before, self.working_set)
-        if not self.overflows:
-            beyond = kept > (self.given or ASSUMED_TOKENS)
-            self.tokens = max(self.tokens, round(UNEXPLORED * kept) if beyond else kept)
-        elif self.wanted:
-            self._clean_passes += self._queried / self.tokens
-            self.tokens += round(min(0.1, PROBE * self._clean_passes**2 + surplus) * self._queried)
-        elif self.working_set < self.tokens / 2:
-            self.overflows = False
+    def _judge(self, evidence: Evidence, found: float, hurts: bool) -> bool:
+        """Return whether the evidence is used up."""
+        returns = evidence.returning > RETURNING
+        expected = evidence.hits(self.tokens)
+        doubt, is_over = evidence.doubt(expected), True
+        if found > expected + doubt:
+            most = min(found, evidence.hits(inf))
+            if (size := evidence.size_for(most - doubt / 2)) > self.tokens:
+                self._step = max(self._step, min(LARGEST_STEP, (size / self.tokens - 1) / 2))
+                self.tokens = size
+        elif found < expected - doubt and returns and (hurts or self.overflows):
+            self._shrink(evidence.size_for(found + doubt / 2))
+        elif is_over := evidence.tokens >= LONGEST_TRIAL * self.tokens:
+            self.overflows &= returns
+            if found >= expected - doubt / 2:
+                self._probe()
+            self.wanted = False
+        if hurts and returns and self.working_set > FILL * self.tokens and not self._is_futile:
+            self.overflows = True
+        return is_over
 
-    def _note_loss(self, lost: float) -> None:
-        self._clean_passes = 0
-        if self._futile:
+    def _shrink(self, fitting: int) -> None:
+        self._step = STEP_IF_MEASURED
+        if self._is_futile:
             return
-        needed = max(self._set_before, self.working_set)
-        if needed > 1.1 * self.tokens:  # No wonder, and no reason to doubt the size.
-            self._spell = self._spell_lost = 0
-            self.overflows |= self._congested and lost > LOSSY
-            return
-        self._spell += self._queried
-        self._spell_lost += lost * self._queried
-        lost = self._spell_lost / self._spell
-        if (
-            self._spell < SPELL * needed
-            or lost < (2 * CLEAN if self.overflows else LOSSY)
-            or not (self._congested or self.overflows)
-        ):
-            return
-        self._spell = self._spell_lost = 0
-        self.tokens, self.overflows = round(min(needed, self.tokens) * (1 - lost / 3)), True
-        if self.tokens < (LEAST_SCALE * self.given if self.given else LEAST_TOKENS):
-            self.tokens, self.overflows, self._futile = self.given or ASSUMED_TOKENS, False, True
+        in_use = min(self.tokens, self.working_set)
+        self.tokens = min(self.tokens, max(fitting, round((1 - LARGEST_CUT) * in_use)))
+        if self.tokens < (LEAST_SHARE_OF_GIVEN * self.given if self.given else LEAST_TOKENS):
+            self.tokens, self.overflows, self._is_futile = self.given or ASSUMED_TOKENS, False, True
+
+    def _probe(self) -> None:
+        """A size that is too small keeps conversations from the depths that would show it."""
+        self._is_futile = False
+        if self.wanted or self.tokens < (self.given or 0):
+            self.tokens += round(self._step * self.tokens)
+            self._step = min(LARGEST_STEP, self._step * STEP_GROWTH)
+
+    def _time_prefill(self, missed: float, token_seconds: float, now: float) -> None:
+        """Calls that are not streamed show no first token, but the best rate seen is a bound."""
+        self._missed += missed
+        if self._missed >= self.tokens / 2:
+            seconds = (now - self._missing_since) / self._missed
+            self._best_token_seconds = min(self._best_token_seconds, seconds)
+            self._missed, self._missing_since = 0, now
+        if (best := min(2 * token_seconds, self._best_token_seconds)) < inf:
+            self.token_seconds = best

@@ -16,6 +16,7 @@ from math import exp
 import msgspec
 
 from lbproxy.routing.backend import Backend
+from lbproxy.routing.evidence import Lookup
 from lbproxy.routing.prompt import Prompt
 
 MAX_BYTES, BYTES_PER_BACKEND = 128 << 20, 4 << 20
@@ -69,14 +70,20 @@ class Visit(msgspec.Struct, eq=False, gc=False):
     """One request's part in a backend's working set."""
 
     backend: Backend
+    cache_id: int
     run: Run | None
     """The last of its prompt; None once it is no longer live."""
+    lookup: Lookup
     tokens: int
     session: int | None
     began_at: float
-    ended_at: float | None = None
-    before: "Visit | None" = None
+    before: "Visit | None"
     """While it is open, its conversation's previous turn."""
+    ended_at: float | None = None
+    own: int = 0
+    """The tokens that it shares with nobody, until a later turn takes them over."""
+    stamp: int = 0
+    """Where those lie in the backend's `Recency`, once it has ended."""
     turns: int = 1
     """Of its conversation, since that became live."""
     returned: bool = False
@@ -109,15 +116,14 @@ class Match:
     def cached_on(self, backend: Backend) -> int:
         """The leading tokens that the backend probably has."""
         cache = backend.cache
-        if cache.overflows:  # It has no room for more than its working set.
-            return self.live_on(backend)
         cached, cache_id, oldest = 0, cache.id, cache.written - CAPACITY_MARGIN * cache.tokens
         for run, _, tokens in self.path:
             written = run.holders.get(cache_id)
             if written is None or written < oldest:
                 break
             cached = tokens
-        return cached
+        # A cache that overflows has no room for more than its working set.
+        return min(cached, self.live_on(backend)) if cache.overflows else cached
 
     def sent_to(self, backend: Backend) -> int:
         """The leading blocks that have gone to the backend, however long ago."""
@@ -158,7 +164,7 @@ class Index:
 
     def forget(self, backend: Backend) -> None:
         if self._backends.pop(backend.cache.id, None):
-            backend.cache.id = next(self._cache_ids)
+            backend.cache.restart(next(self._cache_ids))
             self._backends[backend.cache.id] = backend
 
     def heat(self, run: Run) -> float:

@@ -93,14 +93,15 @@ class Placer:
     def record(self, prompt: Prompt, match: Match, backend: Backend, uncached: int) -> Entry:
         """Count a placement, of this replica or another, in the index and the working set."""
         entry, cache = Entry(prompt, backend, match.sent_to(backend), uncached), backend.cache
-        cache.sent += prompt.tokens
         if prompt.tokens * NEGLIGIBLE < cache.tokens or not prompt.blocks:
             self.index.record(prompt, match, backend, uncached)
+            if cache.evidence:
+                cache.evidence.add_tiny(prompt.tokens, prompt.tokens - uncached)
             return entry
-        cache.expected += match.live_on(backend) if entry.known_blocks else 0
-        before = self.working_set.previous(match)
+        working_set = self.working_set
+        before, lookup = working_set.previous(match), working_set.look_up(prompt, match, backend)
         runs = self.index.record(prompt, match, backend, uncached)
-        entry.visit = self.working_set.begin(prompt, before, backend, runs)
+        entry.visit = working_set.begin(prompt, before, backend, lookup, runs)
         return entry
 
     def close(self, entry: Entry, *, prefilled: bool) -> None:

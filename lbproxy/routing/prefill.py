@@ -9,8 +9,8 @@ _MEMORY = 0.9
 
 class PrefillState:
     __slots__ = (
-        "_seconds", "_tokens", "batch_started", "decoding", "expected", "lags", "rest", "taken",
-        "timed_at",
+        "_seconds", "_tokens", "batch_started", "decoding", "expected", "is_timed", "lags", "rest",
+        "taken", "timed_at",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -20,12 +20,13 @@ class PrefillState:
         # Kept by `Pace`: the seconds that its first tokens took, and should have taken.
         self.taken = self.expected = 0.0
         self.timed_at = 0
-        self.lags = False
+        self.lags = self.is_timed = False
         # A ratio of sums, so that short prompts, whose time is mostly overhead, weigh little.
         self._tokens = 256.0
         self._seconds = self._tokens / _ASSUMED_TOKENS_PER_SECOND
 
     def learn(self, tokens: float, seconds: float) -> None:
+        self.is_timed = True
         self._tokens = self._tokens * _MEMORY + tokens
         self._seconds = self._seconds * _MEMORY + seconds
 

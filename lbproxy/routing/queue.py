@@ -122,6 +122,9 @@ class Queue:
         size += self.bytes + prompt.body_bytes
         return self.count + waiters < self._max_count and size <= self._max_bytes
 
+    def has_worse_than(self, priority: int) -> bool:
+        return bool(self._evictions) and self._evictions[-1][0] > priority
+
     def victim(self, prompt: Prompt, reach: Reach, place: Place) -> Waiter | None:
         """Who gives way to this newcomer: the last of the worst priority's largest lane."""
         if not self._evictions or prompt.body_bytes > self._max_bytes:

@@ -93,8 +93,8 @@ class Scheduler:
     def read_cache(self, backend: Backend, reading: Reading) -> None:
         """Learn from what a backend has counted since the last reading."""
         self.placer.working_set.expire()
-        seconds_per_token = backend.prefill.seconds_for(1)
-        backend.cache.read(reading, backend.load, seconds_per_token, self._clock.time())
+        token_seconds = backend.prefill.seconds_for(1) if backend.prefill.is_timed else None
+        backend.cache.read(reading, backend.load, token_seconds, self._clock.time())
         self.admission.review(backend)
 
     def place(
@@ -108,7 +108,7 @@ class Scheduler:
         """Return a booking, or None if the caller must `hold` the request. May raise `Refusal`.
 
         `only` ties the request to certain backends, past the bound but not past a cap. One that
-        is tied, retried or already `admitted` does not wait for a cache.
+        is tied, or was `admitted` for an earlier attempt, does not wait for a cache.
         """
         placer = self.placer
         group = placer.eligible(prompt.model, tried, only)
@@ -116,7 +116,7 @@ class Scheduler:
             if self._may_wait_for_backend(prompt.model, only):
                 return None
             raise refusal.no_backend()
-        is_new = not (admitted or tried) and only is None
+        is_new = not admitted and only is None
         if self.admission.overflowing and is_new and self._waits_for_cache(prompt, group):
             return None
         can_wait = self.queue.has_room(prompt)
@@ -156,8 +156,8 @@ class Scheduler:
         """Queue a request. `deliver` is called once, perhaps at once, unless it is cancelled."""
         waiter, admission = Waiter(prompt, deliver, self._clock.time()), self.admission
         group = self.placer.eligible(prompt.model, tried, only)
-        if not (admitted or tried) and only is None and self._waits_for_cache(prompt, group):
-            admission.hold(waiter, group)
+        if not admitted and only is None and self._waits_for_cache(prompt, group):
+            admission.hold(waiter, tried)
             return waiter
         while not self._has_room_for_both(prompt) and admission.admit_first():
             pass
@@ -200,13 +200,12 @@ class Scheduler:
         candidates.scores, strategy = {}, self.placer.strategy
         with contextlib.suppress(TypeError, copy.Error):  # A user's class may hold a lock.
             strategy = copy.deepcopy(strategy)
-        return candidates, self.admission.choose(prompt, candidates) or strategy.choose(
-            prompt, candidates
-        )
+        choice = self.admission.choose(prompt, candidates)
+        return candidates, choice or strategy.choose(prompt, candidates)
 
     def why_wait(self, prompt: Prompt) -> str | None:
         """Why a new request would wait for room in a cache, if it would. Changes nothing."""
-        return self.admission.obstacle(prompt, self.placer.eligible(prompt.model, (), None))
+        return self._waits_for_cache(prompt, self.placer.eligible(prompt.model, (), None))
 
     def would_queue(self, prompt: Prompt, candidates: Candidates | None) -> bool:
         """Whether a new request, with those of `preview`, would wait for a backend.
@@ -233,20 +232,22 @@ class Scheduler:
             return choice
         return self.placer.strategy.choose(prompt, candidates)
 
-    def _waits_for_cache(self, prompt: Prompt, group: Group) -> bool:
+    def _waits_for_cache(self, prompt: Prompt, group: Group) -> str | None:
         """With no room to wait, a request is sent rather than refused."""
-        return bool(self.admission.obstacle(prompt, group)) and self._has_room_for_both(prompt)
+        return self.admission.obstacle(prompt, group) if self._has_room_for_both(prompt) else None
 
     def _has_room_for_both(self, prompt: Prompt) -> bool:
         """Those that wait for a cache and those that wait for a backend share the limits."""
         return self.queue.has_room(prompt, beside=self.admission.queue)
 
-    def _send_admitted(self, waiter: Waiter, backend: Backend | None) -> None:
+    def _send_admitted(
+        self, waiter: Waiter, barred: Collection[Backend], backend: Backend | None
+    ) -> None:
         prompt = waiter.prompt
-        group = self.placer.eligible(prompt.model, (), None)
+        group = self.placer.eligible(prompt.model, barred, None)
         candidates = None if self._rota.lines else self.placer.candidates(prompt, group)
         if candidates is None:
-            self._enqueue(waiter, (), None)
+            self._enqueue(waiter, barred, None)
         elif backend is not None and backend in candidates.backends:
             self._grant(waiter, candidates, Choice(backend, "room"))
         else:

@@ -9,6 +9,7 @@ from collections import OrderedDict, deque
 
 from lbproxy.routing.backend import Backend
 from lbproxy.routing.clock import Clock
+from lbproxy.routing.evidence import Lookup
 from lbproxy.routing.index import Match, Run, Visit
 from lbproxy.routing.prompt import Prompt
 
@@ -25,16 +26,13 @@ class WorkingSet:
     def __init__(self, clock: Clock) -> None:
         self.typical_tokens = 0.0
         """The size of the prompt to which the average token belongs."""
-        self.turn_seconds = 0.0
-        """How long a conversation's request is usually open."""
         self.pause_seconds = 0.0
         """How long a conversation stays live after its answer; 0 until some have come back."""
         self.sessions: dict[int, Visit] = {}
         """The latest live visit of each session hint."""
         self._clock = clock
         self._paused: OrderedDict[Visit, None] = OrderedDict()
-        self._pauses: deque[float] = deque(maxlen=SAMPLES)
-        self._turns: deque[float] = deque(maxlen=SAMPLES)
+        self._returns: deque[tuple[float, float]] = deque(maxlen=SAMPLES)
         self._unsorted = 0
 
     def is_short(self, tokens: int) -> bool:
@@ -45,17 +43,39 @@ class WorkingSet:
         visit = match.path[-1][0].visit if match.path else None
         return visit if visit and match.tokens >= SAME_CONVERSATION * visit.tokens else None
 
+    def look_up(self, prompt: Prompt, match: Match, backend: Backend) -> Lookup:
+        """What the backend will find of the prompt, whatever the size of its cache."""
+        blocks, before = match.sent_to(backend), self.previous(match)
+        sent = prompt.block_ends[blocks - 1] if blocks else 0
+        if not (before and before.own and before.cache_id == backend.cache.id):
+            return Lookup(prompt.tokens, match.tokens, min(sent, match.live_on(backend)))
+        shared = min(sent, before.tokens - before.own)
+        if before.ended_at is None:
+            return Lookup(prompt.tokens, match.tokens, shared, sent - shared)
+        depth = backend.cache.recency.depth(before.stamp, before.own)
+        return Lookup(prompt.tokens, match.tokens, shared, sent - shared, depth)
+
     def begin(
-        self, prompt: Prompt, before: Visit | None, backend: Backend, runs: list[Run]
+        self,
+        prompt: Prompt,
+        before: Visit | None,
+        backend: Backend,
+        lookup: Lookup,
+        runs: list[Run],
     ) -> Visit:
         """Call once the index has recorded the prompt as `runs`."""
         cache, tokens, now = backend.cache, prompt.tokens, self._clock.time()
-        self.typical_tokens += (tokens - self.typical_tokens) * min(1, tokens / cache.tokens)
-        visit = Visit(backend, runs[-1], tokens, prompt.affinity, now)
+        visit = Visit(backend, cache.id, runs[-1], lookup, tokens, prompt.affinity, now, before)
+        visit.own = tokens - lookup.shared
+        cache.recency.open_tokens += visit.own
+        if cache.evidence:
+            cache.evidence.add(lookup, cache.tokens)
         if before:
             self.note_return(before)
-            visit.before = before
-            visit.turns = before.turns + 1 if before.run and not before.leaving else 1
+            if before.run:
+                visit.turns += before.turns
+            if lookup.own:  # Those tokens move to the top, as a part of this visit's.
+                self._lift(before)
         for run in runs:
             run.visit = visit
         if prompt.affinity is not None:
@@ -69,24 +89,33 @@ class WorkingSet:
         before.returned = True
         if self.is_short(before.tokens):
             return
-        self._pauses.append(self._clock.time() - before.ended_at)
-        self._turns.append(before.ended_at - before.began_at)
+        pause, turn = self._clock.time() - before.ended_at, before.ended_at - before.began_at
+        self._returns.append((pause, turn))
         self._unsorted += 1
-        if self._unsorted > len(self._pauses) // 8:
-            self._unsorted, count = 0, len(self._pauses)
-            self.turn_seconds = sorted(self._turns)[count // 2]
-            pause = sorted(self._pauses)[int(count * PAUSE_QUANTILE)]
-            self.pause_seconds = PAUSE_MARGIN * pause + TURN_MARGIN * self.turn_seconds
+        if self._unsorted > (count := len(self._returns)) // 8:
+            self._unsorted = 0
+            pauses, turns = map(sorted, zip(*self._returns, strict=True))
+            pause = pauses[int(count * PAUSE_QUANTILE)]
+            self.pause_seconds = PAUSE_MARGIN * pause + TURN_MARGIN * turns[count // 2]
 
     def end(self, visit: Visit, *, refused: bool) -> None:
+        cache, lookup = visit.backend.cache, visit.lookup
         before, visit.before, visit.ended_at = visit.before, None, self._clock.time()
+        cache.recency.open_tokens -= visit.own
         if refused:
-            if visit.run and visit.run.visit is visit:
-                visit.run.visit = before
+            lookup.refused, visit.own = True, 0
+            if before and lookup.own and before.ended_at is not None:
+                before.own, before.stamp = lookup.own, cache.recency.put(lookup.own, cache.tokens)
+            run = visit.run
+            while run and run.visit is visit:
+                run.visit, run = before, run.parent
             self._drop(visit)
             return
+        visit.stamp = cache.recency.put(visit.own, cache.tokens)
+        weight = min(1, visit.tokens / cache.tokens)
+        self.typical_tokens += (visit.tokens - self.typical_tokens) * weight
         self._paused[visit] = None
-        if before and before in self._paused and not before.leaving:
+        if before and before.run and before in self._paused:
             del self._paused[before]
             self._drop(before)
         self.expire()
@@ -110,6 +139,14 @@ class WorkingSet:
             del paused[visit]
             self._drop(visit)
             visit.backend.cache.leaving -= visit.leaving
+
+    def _lift(self, visit: Visit) -> None:
+        recency = visit.backend.cache.recency
+        if visit.ended_at is None:
+            recency.open_tokens -= visit.own
+        else:
+            recency.take(visit.stamp, visit.own)
+        visit.own = 0
 
     def _drop(self, visit: Visit) -> None:
         if visit.run:

@@ -1,0 +1,89 @@
+"""Compares the hits that a backend counts with those that a cache of a given size would give."""
+
+from bisect import bisect_left
+from collections import deque
+
+import msgspec
+
+MAX_UNCOUNTED = 1024
+# Our token counts are estimates: the hits may be off by these shares of all tokens, and of misses.
+SLACK, MISS_SLACK = 0.01, 0.2
+
+
+class Lookup(msgspec.Struct, gc=False):
+    """One prompt, as its backend will search for it."""
+
+    tokens: int
+    repeated: int
+    """The tokens that had been sent before, to any backend."""
+    shared: int
+    """Those that other live conversations keep cached."""
+    own: int = 0
+    """Those of its own previous turn. The cache has as many as it has room for under `depth`."""
+    depth: int = 0
+    refused: bool = False
+
+    def hits(self, size: float) -> float:
+        return self.shared + min(self.own, max(0, size - self.depth))
+
+
+class Evidence:
+    """The prompts that a backend has started since `clear`, and what it found of them."""
+
+    def __init__(self) -> None:
+        self.uncounted: deque[Lookup] = deque(maxlen=MAX_UNCOUNTED)
+        """Sent, but not yet in the backend's counters."""
+        self.returning = 0.0
+        """The share of the latest tokens sent that had been sent before."""
+        self.clear(0)
+
+    def clear(self, now: float) -> None:
+        self.since = now
+        self.tokens = self.repeated = 0
+        self.was_congested = False
+        self._sure = self._largest = 0
+        self._queried = self._found = 0.0
+        self._returns: list[Lookup] = []
+
+    def add(self, lookup: Lookup, cache_tokens: int) -> None:
+        self.uncounted.append(lookup)
+        weight = min(0.25, lookup.tokens / cache_tokens)
+        self.returning += weight * (lookup.repeated / lookup.tokens - self.returning)
+
+    def add_tiny(self, tokens: int, cached: int) -> None:
+        self.tokens += tokens
+        self.repeated += cached
+        self._sure += cached
+
+    def count(self, queried: float, found: float, waiting: float) -> None:
+        """vLLM counts a prompt when it starts it, so those that still wait there are left out."""
+        self._queried += queried
+        self._found += found
+        self.was_congested |= waiting > 0
+        while len(self.uncounted) > waiting:
+            if not (lookup := self.uncounted.popleft()).refused:
+                self.tokens += lookup.tokens
+                self.repeated += lookup.repeated
+                self._largest = max(self._largest, lookup.tokens)
+                if lookup.own:
+                    self._returns.append(lookup)
+                else:
+                    self._sure += lookup.shared
+
+    @property
+    def found(self) -> float | None:
+        """In our own count of tokens. None if the backend has counted nothing."""
+        return self._found / self._queried * self.tokens if self._queried else None
+
+    def hits(self, size: float) -> float:
+        return self._sure + sum(lookup.hits(size) for lookup in self._returns)
+
+    def doubt(self, hits: float) -> float:
+        """How far off a right guess can be. A prompt on its way may be counted a reading late."""
+        return self._largest + SLACK * self.tokens + MISS_SLACK * (self.tokens - hits)
+
+    def size_for(self, hits: float) -> int:
+        """The smallest size that gives so many hits, or all that any size would."""
+        deepest = max((lookup.depth + lookup.own for lookup in self._returns), default=0)
+        sizes = range(0, deepest + 1, deepest // 256 + 1)
+        return bisect_left(sizes, hits, key=self.hits) * sizes.step

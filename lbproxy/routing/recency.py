@@ -1,0 +1,49 @@
+"""How deep in a backend's LRU cache a conversation lies: the tokens used since it was."""
+
+from array import array
+from bisect import bisect_right
+
+GRAINS = 32  # A depth is known to within this part of the cache, or of itself if that is more.
+MAX_LAYERS = 256
+
+
+class Recency:
+    """A stack of tokens in layers, the newest last, under those of the open requests."""
+
+    __slots__ = ("_sizes", "_stamps", "open_tokens")
+
+    def __init__(self) -> None:
+        self.open_tokens = 0
+        self._stamps, self._sizes = array("q", [0]), array("q", [0])
+
+    def put(self, tokens: int, cache_tokens: int) -> int:
+        """Lay tokens on top, and return the stamp by which to find them."""
+        if self._sizes[-1] * GRAINS >= cache_tokens:
+            if len(self._sizes) >= MAX_LAYERS:
+                self._merge(cache_tokens)
+            self._stamps.append(self._stamps[-1] + 1)
+            self._sizes.append(0)
+        self._sizes[-1] += tokens
+        return self._stamps[-1]
+
+    def take(self, stamp: int, tokens: int) -> None:
+        self._sizes[bisect_right(self._stamps, stamp) - 1] -= tokens
+
+    def depth(self, stamp: int, tokens: int) -> int:
+        """The tokens above these, which are taken to lie in the middle of their layer."""
+        layer = bisect_right(self._stamps, stamp) - 1
+        above = sum(self._sizes[layer + 1 :]) + (self._sizes[layer] - tokens) // 2
+        return self.open_tokens + above
+
+    def _merge(self, cache_tokens: int) -> None:
+        stamps, sizes, depth = [self._stamps[-1]], [self._sizes[-1]], 0
+        for stamp, size in zip(self._stamps[-2::-1], self._sizes[-2::-1], strict=True):
+            is_thin = (sizes[-1] + size) * GRAINS <= max(cache_tokens, depth)
+            if is_thin or len(sizes) >= MAX_LAYERS * 3 // 4:
+                stamps[-1] = stamp
+                sizes[-1] += size
+            else:
+                depth += sizes[-1]
+                stamps.append(stamp)
+                sizes.append(size)
+        self._stamps, self._sizes = array("q", stamps[::-1]), array("q", sizes[::-1])
