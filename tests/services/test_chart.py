@@ -50,6 +50,7 @@ def test_the_autoscalers_query_counts_open_and_waiting_requests(tmp_path):
         'lbproxy_queue_depth{namespace="default"}': "5 5",
         'lbproxy_queue_depth{namespace="elsewhere"}': "100 100",
         'lbproxy_backend_inflight{namespace="default"}': "_ 7",
+        'lbproxy_cache_waiting{namespace="default"}': "_ 3",
     }
     query = scaler["spec"]["triggers"][0]["metadata"]["query"]
     case = {
@@ -57,7 +58,7 @@ def test_the_autoscalers_query_counts_open_and_waiting_requests(tmp_path):
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
         "promql_expr_test": [
             {"expr": query, "eval_time": at, "exp_samples": [{"labels": "{}", "value": value}]}
-            for at, value in (("0m", 5), ("1m", 12))
+            for at, value in (("0m", 5), ("1m", 15))
         ],
     }
     (tmp_path / "case.yml").write_text(json.dumps({"tests": [case]}))

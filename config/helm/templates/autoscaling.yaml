@@ -20,6 +20,9 @@ spec:
       metadata:
         serverAddress: {{ .prometheus }}
         threshold: {{ quote .requestsPerPod }}
-        query: sum(lbproxy_queue_depth{{ $ours }}) + (sum(lbproxy_backend_inflight{{ $ours }}) or vector(0))
+        query: >-
+          sum(lbproxy_queue_depth{{ $ours }})
+          + (sum(lbproxy_cache_waiting{{ $ours }}) or vector(0))
+          + (sum(lbproxy_backend_inflight{{ $ours }}) or vector(0))
 {{- end }}
 {{- end }}
