@@ -67,7 +67,7 @@ class Bill:
 class Recorder:
     def __init__(self, fleet: Fleet, log: RequestLog | None, trace: TraceLog | None) -> None:
         self._named, self.tenants = fleet.catalog.named, {DEFAULT_TENANT}
-        self._log, self._trace = log, trace
+        self._members, self._log, self._trace = fleet.by_name, log, trace
         fleet.catalog.unload_listeners.append(self.forget)
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.requests: defaultdict[tuple[str, str, int], int] = defaultdict(int)
@@ -108,7 +108,7 @@ class Recorder:
         self.requests[record.route or OTHER, model, record.status] += 1
         if record.error:
             self.errors[record.error] += 1
-            if record.is_broken:
+            if record.is_broken and not self._was_aborted_on_request(record):
                 self.broken[model] += 1
             elif record.error == "rate_limit_exceeded":
                 self.rate_limited[tenant] += 1
@@ -132,6 +132,11 @@ class Recorder:
         if self._trace and prompt and prompt.blocks and record.status == 200:
             output = (usage and usage.output) or 1
             self._trace.write(prompt, time.time() - record.duration, output)
+
+    def _was_aborted_on_request(self, record: Record) -> bool:
+        """A trainer's pauses must not raise the alert for broken answers."""
+        member, now = self._members.get(record.backend or ""), asyncio.get_running_loop().time()
+        return member is not None and member.aborted_at >= now - record.duration
 
     def forget(self, model: str) -> None:
         """Drop the series of an adapter that is gone: a trainer makes new names without end."""

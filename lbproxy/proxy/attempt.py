@@ -51,7 +51,7 @@ class Forwarder:
                 origin = self.pool.origin(lease.endpoint)
                 record.backend, record.reason = origin.name, lease.reason
                 record.attempts += 1
-                if not call.needs.resumes:
+                if not (call.needs.resumes or sent.transfer):
                     record.uncached = lease.uncached
                 with Answer(lease, sent, origin, self._watch.answers) as answer:
                     await answer.start(on_comment)

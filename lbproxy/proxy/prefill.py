@@ -39,6 +39,7 @@ async def _prefill(ticket: Ticket, call: Call, pool: Pool, watch: Watch) -> None
         has_room = body.charge(len(body.data))
         while has_room and ticket.record.handle is None:
             lease = await ticket.acquire(needs)
+            ticket.record.uncached = lease.uncached  # A decoder reports this backend's hits.
             sent = leg.under(lease.traceparent) if lease.traceparent else leg
             with lease, Answer(lease, sent, pool.origin(lease.endpoint), watch.answers) as answer:
                 try:

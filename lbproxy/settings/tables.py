@@ -43,7 +43,11 @@ class Document(Table, frozen=True):
             faults = "; ".join(
                 f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()
             )
-            faults = faults.replace("Value error, ", "").replace("Input should", "should")
+            faults = (
+                faults.replace(".[key]", "")
+                .replace("Value error, ", "")
+                .replace("Input should", "should")
+            )
             raise ValueError(faults.lstrip(": ")) from None
 
 

@@ -6,6 +6,7 @@ import pytest
 from tests.support.backend import DONE, TOKEN, hold
 from tests.support.engine import Engine, engines, fleet
 from tests.support.lab import chat, until
+from tests.support.pair import Pair, long_body
 
 ADAPTER = {"lora_name": "tuned", "lora_path": "/adapters/1"}
 ABORT = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"abort"}]}\n\n'
@@ -49,7 +50,7 @@ async def test_a_call_reaches_each_server_once_and_each_failure_shows(lab):
 )
 async def test_on_hold_nothing_times_out_and_the_proxy_stays_ready(lab, stop, go, workers):
     servers = one, two = await engines(lab, 2, hold)
-    limits = {"queue_timeout": 0.1, "stall_timeout": 0.7, "request_timeout": 1}
+    limits = {"queue_timeout": 0.1, "stall_timeout": 1.5, "request_timeout": 2}
     start = lab.proxy if workers == 1 else lab.process
     proxy = await start(servers, admin_key="boss", workers=workers, strategy="least-load", **limits)
     kept = proxy.begin(chat(stream=True))
@@ -61,7 +62,7 @@ async def test_on_hold_nothing_times_out_and_the_proxy_stays_ready(lab, stop, go
     await proxy.reaches("queue_depth", 6)
     if go == "wake_up":
         await fleet(proxy, "wake_up?tags=weights")
-    await probes_pass(one, 26)
+    await probes_pass(one, 44)
     assert ((await proxy.get("/ready")).status, await proxy.metric("backend_on_hold")) == (200, 2)
     assert not any(call.done() for call in (kept, *waiting))
     assert (await proxy.post({"model": "m", "prompt": "Hi"}, "/tokenize")).status == 200
@@ -87,6 +88,22 @@ async def test_a_hold_covers_one_model_and_its_newcomers(lab):
     assert (await proxy.metric("backend_on_hold"), late.served) == (2, [])
     await fleet(proxy, "resume")
     assert (await waiting).status == 200
+
+
+async def test_a_hold_covers_both_roles_and_what_waited_is_split(lab):
+    pair = Pair()
+    (prefiller,), (decoder,) = (
+        await engines(lab, 1, pair.prefill),
+        await engines(lab, 1, pair.decode),
+    )
+    proxy = await lab.proxy([f"{prefiller.url}?role=prefill", decoder], admin_key="boss")
+    await fleet(proxy, "pause")
+    waiting = proxy.begin(long_body())
+    await proxy.reaches("queue_depth", 1)
+    assert prefiller.paused and decoder.paused
+    await fleet(proxy, "resume")
+    assert (await waiting).headers["x-lbproxy-prefill-backend"] == prefiller.url
+    assert await proxy.metric("billed_requests_total") == 1
 
 
 async def test_a_hold_ends_with_a_direct_resume_and_never_starts_if_nobody_pauses(lab):
@@ -134,6 +151,7 @@ async def test_an_answer_that_the_admin_aborts_is_not_made_again(lab):
     stream.end(ABORT + b"data: [DONE]\n\n")
     assert (await call).body == TOKEN + ABORT + b"data: [DONE]\n\n"
     assert one.served + two.served == [stream]
+    assert await proxy.metric("broken_answers_total") == 0
 
 
 async def test_an_adapter_is_routable_at_once(lab):
@@ -162,6 +180,19 @@ async def test_an_adapter_is_loaded_again_until_it_is_unloaded(lab):
     await probes_pass(later, 4)
     assert (one.backend.models, later.calls) == (["m"], [])
     assert (await proxy.post(chat(model="tuned"))).status == 404
+
+
+async def test_a_stream_that_outlives_its_adapter_is_billed_under_its_name(lab):
+    (engine,) = await engines(lab, 1, hold)
+    proxy = await lab.proxy([engine], admin_key="boss")
+    await fleet(proxy, "v1/load_lora_adapter", ADAPTER)
+    call = proxy.begin(chat(model="tuned", stream=True))
+    (stream,) = await until(lambda: engine.served)
+    stream.open_stream(TOKEN)
+    await fleet(proxy, "v1/unload_lora_adapter", {"lora_name": "tuned"})
+    stream.end(TOKEN, DONE)
+    await call
+    assert await proxy.metric("output_tokens_total", model="tuned") == 2
 
 
 @pytest.mark.parametrize(("extra", "warned"), [("/v1/*", True), ("/sleep", True), ("/a/*", False)])

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from tests.support.backend import hold, recorded, replay
-from tests.support.lab import chat
+from tests.support.backend import TOKEN, answer, hold, recorded, replay
+from tests.support.lab import chat, until
 
 A, B = {"x-api-key": "one"}, {"x-api-key": "two"}
 
@@ -51,6 +51,19 @@ async def test_tokens_are_charged_on_entry_and_settled_at_the_end(lab, start, en
         call.cancel()
     await proxy.reaches("requests_total", 2)
     assert 6000 - used <= bucket.level(now()) <= 6000 - used + 100 * (now() - began)
+
+
+async def test_a_new_weight_counts_for_those_that_already_wait(lab, start, tmp_path):
+    backend = await lab.backend(behave=hold)
+    proxy = await start([backend], max_backend_inflight=1)
+    calls = [proxy.begin(chat(user=key["x-api-key"]), headers=key) for key in [A, B] * 8]
+    await proxy.reaches("queue_depth", 15)
+    (tmp_path / "tenants").write_text("[tenants.a]\nweight = 100")
+    await until(lambda: proxy.core.reloader.settings.tenant("a").weight == 100)
+    backend.behave = answer
+    (await lab.arrival()).reply()
+    await asyncio.gather(*calls)
+    assert [request.json["user"] for request in backend.requests[-6:]] == ["two"] * 6
 
 
 async def test_other_models_do_not_exist_for_a_tenant(lab, start):
@@ -133,3 +146,19 @@ async def test_a_stream_without_usage_is_estimated_and_marked(lab, start, step):
     await proxy.where(chat("b" * 400, stream=True), headers=A)
     await proxy.where({"model": "m", "prompt": "c" * 400}, "/tokenize", headers=A)
     assert await usage(proxy) == [2, prompt + 100, 2 * output, 100 + output]
+
+
+async def test_a_stream_that_breaks_pays_for_its_output_and_an_error_for_nothing(lab, start):
+    backend = await lab.backend(behave=replay(recorded("error_in_stream_bad_regex.http"), 999))
+    proxy = await start([backend])
+    await proxy.where(chat(stream=True), headers=A)
+    assert await usage(proxy) == [0, 0, 0, 0]
+
+    backend.behave = hold
+    response = asyncio.create_task(proxy.open(chat("a" * 400, stream=True, n=2), headers=A))
+    await until(lambda: len(backend.requests) == 2)
+    backend.requests[1].open_stream(TOKEN * 3)
+    await response
+    backend.requests[1].drop()
+    await proxy.reaches("broken_answers_total", 1, model="m")
+    assert await usage(proxy) == [1, 100, 3, 103]
