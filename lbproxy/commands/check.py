@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import uvloop
 
 from lbproxy.commands.options import add_setting_flags, start_with_settings
+from lbproxy.commands.transfers import Proof, prove_transfers
 from lbproxy.fleet.pages import Cards, EngineStats, parse_metrics, parse_models, ranks_warning
 from lbproxy.fleet.sources.addresses import Target
 from lbproxy.fleet.sources.discovery import listings
@@ -49,6 +50,9 @@ def run(args: argparse.Namespace) -> int:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
     usable = sum(finding.usable for finding in findings)
     print(f"\n{usable} of {len(findings)} backends are usable.")
+    proofs = uvloop.run(_prove_transfers(findings, settings))
+    for proof in proofs:
+        print(f"Split from {proof.text}")
     for finding in findings:
         advice += (f"{finding.target}: {text}" for text in _backend_advice(finding, settings))
     for text in (
@@ -58,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         *_settings_advice(settings),
     ):
         print(f"- {text}")
-    return 0 if usable else 1
+    return 0 if usable and all(proof.holds for proof in proofs) else 1
 
 
 async def _survey(settings: Settings) -> tuple[list[Finding], list[str]]:
@@ -85,6 +89,12 @@ async def _survey(settings: Settings) -> tuple[list[Finding], list[str]]:
     findings = await asyncio.gather(*map(examine, targets.values()))
     pool.close()
     return findings, faults
+
+
+async def _prove_transfers(findings: list[Finding], settings: Settings) -> list[Proof]:
+    models = {f.target: f.cards or f.target.options.models for f in findings if f.usable}
+    with contextlib.closing(Pool(settings.connect_timeout, settings.backend_ca_file)) as pool:
+        return await prove_transfers(models, pool, bearer_line(settings.backend_api_key))
 
 
 async def _try_redis(url: str) -> str | None:
@@ -173,6 +183,9 @@ def _backend_advice(finding: Finding, settings: Settings) -> Iterator[str]:
 
 
 def _fleet_advice(findings: list[Finding]) -> Iterator[str]:
+    roles = {finding.target.options.role for finding in findings}
+    if not any(roles) and any(f.stats and f.stats.pulled_bytes is not None for f in findings):
+        yield "Without ?role=, a caller's kv_transfer_params reach NixlConnector and can kill it."
     lists = [finding.cards for finding in findings if finding.cards is not None]
     for model, count in Counter(model for cards in lists for model in cards).items():
         name = _printable((model,))

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -17,19 +18,20 @@ from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings, SettingsError
 from lbproxy.settings.schema import PREFIX
-from lbproxy.sim import report
+from lbproxy.sim import division, report
 from lbproxy.sim.cluster import Cluster
 from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.rejected import REJECTED
 from lbproxy.sim.scenarios import SCENARIOS
 from lbproxy.sim.simulation import Simulation
+from lbproxy.sim.split import LINK_GIGABITS
 from lbproxy.sim.traces import TraceError, read_trace
 from lbproxy.sim.workload import Workload
 
 _SETTINGS = (
     *("mean_load_factor", "min_load_threshold", "load_slack", "replication"),
     *("max_backend_inflight", "prefill_budget", "prefill_delay_factor", "max_queue"),
-    *("queue_timeout", "queue_order", "no_backend_wait", "max_cache_wait"),
+    *("queue_timeout", "queue_order", "no_backend_wait", "max_cache_wait", "split_threshold"),
 )
 _DEFAULT_WORKLOAD = "chat"
 _DEFAULT_STRATEGIES = ["adaptive", "prefix-hash", "least-load", "round-robin"]
@@ -96,6 +98,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long after the first request the backends come up",
     )
 
+    fleet.add_argument(
+        "--link-gigabits",
+        type=_positive(float),
+        default=LINK_GIGABITS,
+        metavar="N",
+        help="a second, at which a decoder pulls blocks (default: %(default)g)",
+    )
+
     compared = parser.add_argument_group(
         "what to compare",
         "Each takes several values, and every combination is run. The environment is not read.",
@@ -103,6 +113,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several = partial(compared.add_argument, nargs="+", action="extend")
     rules = ", ".join(_SIMULATED_RULES)
     several("--strategy", "--strategies", metavar="NAME", help=f"any strategy of serve, or {rules}")
+    several(
+        "--prefill-backends",
+        metavar="N",
+        help="how many of the backends only prefill; auto tries divisions and names the best",
+    )
     for name in _SETTINGS:
         meaning = str(Settings.model_fields[name].description).replace("%", "%%")
         several(_flag(name), metavar="VALUE", help=meaning.replace("`", ""))
@@ -118,6 +133,7 @@ def run(args: argparse.Namespace) -> int:
         if args.chart:
             report.check_chart(args.chart)
         name, backends, workload = _traffic(args)
+        pools = _prefill_pools(_words(args.prefill_backends), backends)
     except SettingsError as error:
         return _fail(*map(_in_flag_terms, error.faults))
     except TraceError as error:
@@ -127,14 +143,21 @@ def run(args: argparse.Namespace) -> int:
     spec = EngineSpec(args.cache_tokens, args.chunked_prefill)
     cluster = Cluster([spec] * backends, args.replicas, args.cold_start)
     rows = []
-    for number, variant in enumerate(variants, 1):
-        progress = _Progress(f"[{number}/{len(variants)}] {variant.label}")
-        results = Simulation(workload, cluster, variant.scheduler, args.seed).run(progress.show)
+    for number, (prefillers, variant) in enumerate(runs := [*product(pools, variants)], 1):
+        label = variant.label + f" prefill={prefillers}" * any(pools)
+        progress = _Progress(f"[{number}/{len(runs)}] {label}")
+        divided = replace(cluster, prefillers=prefillers, link_gigabits=args.link_gigabits)
+        results = Simulation(workload, divided, variant.scheduler, args.seed).run(progress.show)
         progress.finish()
-        about = {"strategy": variant.strategy, "label": variant.label, "settings": variant.given}
-        rows.append(about | {"workload": name, "backends": backends} | results.figures())
+        about = {"strategy": variant.strategy, "label": label, "settings": variant.given}
+        fleet = {"workload": name, "backends": backends, "prefill_backends": prefillers}
+        rows.append(about | fleet | results.figures())
+    if best := division.recommend(rows):
+        best["recommended"] = True
     title = f"{name}: {workload.requests:,} requests on {backends:,} backends (simulated)"
     print(json.dumps(rows, indent=2) if args.json else f"{title}\n\n{report.table(rows)}")
+    if best and not args.json:
+        print(f"\n{division.advice(best, rows)}")
     if args.chart:
         try:
             report.draw(rows, title, args.chart)
@@ -147,7 +170,9 @@ def _variants(args: argparse.Namespace) -> Iterator[_Variant]:
     values = {name: words for name in _SETTINGS if (words := _words(getattr(args, name)))}
     varied = [name for name in values if len(values[name]) > 1]
     usual = _RAMP_STRATEGIES if args.workload == "ramp" else _DEFAULT_STRATEGIES
-    strategies = _words(args.strategy) or (["adaptive"] if varied else usual)
+    strategies = _words(args.strategy) or (
+        ["adaptive"] if varied or args.prefill_backends else usual
+    )
     tenants = {"tenants_file": args.tenants_file} if args.tenants_file else {}
     for strategy, *combination in product(strategies, *values.values()):
         given = dict(zip(values, combination, strict=True))
@@ -157,6 +182,15 @@ def _variants(args: argparse.Namespace) -> Iterator[_Variant]:
         strategy = rule if rule in _SIMULATED_RULES else settings.strategy
         label = " ".join([strategy, *(f"{_flag(name)[2:]}={given[name]}" for name in varied)])
         yield _Variant(strategy, label, given, settings)
+
+
+def _prefill_pools(words: list[str], backends: int) -> list[int]:
+    if [word.lower() for word in words] == ["auto"]:
+        return division.divisions(backends)
+    if not all(word.isdecimal() and len(word) < 9 and int(word) < backends for word in words):
+        fault = f"expected auto, or whole numbers from 0 to {backends - 1}"
+        raise SettingsError([f"{PREFIX}PREFILL_BACKENDS: {fault}"])
+    return [*map(int, words)] or [0]
 
 
 def _traffic(args: argparse.Namespace) -> tuple[str, int, Workload]:

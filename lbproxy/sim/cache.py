@@ -28,6 +28,12 @@ class PrefixCache:
         shared = prompt.block_ends[in_use - 1] if in_use else 0
         return self.pinned_tokens + needed - shared <= self.capacity
 
+    def held(self, prompt: Prompt) -> int:
+        """How many of the prompt's leading tokens are cached."""
+        users, idle = self._users, self._idle
+        found = bisect_left(prompt.blocks, True, key=lambda b: b not in users and b not in idle)
+        return prompt.block_ends[found - 1] if found else 0
+
     def pin(self, prompt: Prompt, output_tokens: int) -> int:
         """Make room for a request, and return how many of its leading tokens were cached."""
         users, idle = self._users, self._idle

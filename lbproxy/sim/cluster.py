@@ -15,6 +15,7 @@ from lbproxy.routing.peer import Peer
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.split import Splitter
 from lbproxy.sim.engine import Engine, EngineSpec
+from lbproxy.sim.split import LINK_GIGABITS
 
 REDIS_SECONDS = 0.01
 _counters = attrgetter("prompt_tokens", "cached_tokens", "prefill_tokens", "prefill_seconds")
@@ -31,6 +32,10 @@ class Cluster:
     """Whether the replicas share their state, as through Redis."""
     metrics_seconds: float = 2
     """Between two readings of a backend's metrics."""
+    prefillers: int = 0
+    """The last so many engines have the role `prefill`."""
+    link_gigabits: float = LINK_GIGABITS
+    splitter: Callable[[Scheduler], Splitter] = Splitter
 
     @classmethod
     def of(cls, spec: EngineSpec, backends: int, slowdown: float = 1) -> Self:
@@ -45,6 +50,8 @@ class Deployment:
         specs = {f"backend-{number}": spec for number, spec in enumerate(cluster.engines)}
         self.engines = {name: Engine(clock, spec) for name, spec in specs.items()}
         self.schedulers = [make_scheduler(clock) for _ in range(cluster.replicas)]
+        self.splitters = {scheduler: cluster.splitter(scheduler) for scheduler in self.schedulers}
+        self.prefillers = {*list(specs)[len(specs) - cluster.prefillers :]}
         self._cluster, self._clock = cluster, clock
         self._backends = {s: {name: Backend(name) for name in specs} for s in self.schedulers}
         self._counted = {name: _counters(engine) for name, engine in self.engines.items()}
@@ -54,16 +61,18 @@ class Deployment:
         for scheduler, backends in self._backends.items():
             for name, backend in backends.items():
                 backend.cache.resize(specs[name].cache_tokens)  # Most offload is in no metric.
+                backend.is_prefiller = name in self.prefillers
             if cluster.cold_start:
-                clock.call_later(cluster.cold_start, partial(scheduler.add, backends.values()))
+                clock.call_later(cluster.cold_start, partial(self._add_backends, scheduler))
             else:
-                scheduler.add(backends.values())
+                self._add_backends(scheduler)
         self._peers = {
-            (sender, hearer): Peer(Splitter(hearer), self._backends[hearer].get)
+            (sender, hearer): Peer(self.splitters[hearer], self._backends[hearer].get)
             for sender, hearer in permutations(self.schedulers if cluster.shared else (), 2)
         }
         for sender, _ in self._peers:
             sender.placer.journal = Journal(partial(self._publish_soon, sender))
+            self.splitters[sender].prefillers.placer.journal = sender.placer.journal
 
     def keep_reading(self) -> None:
         """Call on each request: readings stop when all is quiet, so that a run can end."""
@@ -72,9 +81,14 @@ class Deployment:
             self._clock.call_later(self._cluster.metrics_seconds, self._read_metrics)
 
     def working_sets(self, since: float) -> list[float]:
-        """As the first proxy saw it at each reading, over the engines' own caches."""
-        size = sum(spec.cache_tokens for spec in self._cluster.engines)
+        """As the first proxy saw it at each reading, over the decoders' own caches."""
+        size = sum(e.cache.capacity for n, e in self.engines.items() if n not in self.prefillers)
         return [tokens / size for time, tokens in self._working_sets if time >= since]
+
+    def _add_backends(self, scheduler: Scheduler) -> None:
+        backends = self._backends[scheduler].values()
+        self.splitters[scheduler].prefillers.add([b for b in backends if b.is_prefiller])
+        scheduler.add([b for b in backends if not b.is_prefiller])
 
     def _read_metrics(self) -> None:
         self._reading = False
@@ -85,7 +99,8 @@ class Deployment:
             for scheduler, backends in self._backends.items():
                 if prefilled:
                     backends[name].prefill.learn(prefilled, seconds)
-                scheduler.read_cache(backends[name], reading)
+                pool = self.splitters[scheduler].scheduler_of(backends[name])
+                pool.read_cache(backends[name], reading)
             if engine.running:
                 self.keep_reading()
         demand = self.schedulers[0].admission.demand()[None]

@@ -45,6 +45,7 @@ class Sequence:
         self.first_step: int | None = None  # While it decodes: when its first token was due.
         self.resumes_at = 0  # The tokens that it had generated when it was preempted.
         self.preempted = False
+        self.is_pulled = False  # Another engine has computed its prompt.
         self.over = False
 
     def on_first_token(self) -> None:
@@ -64,6 +65,7 @@ class Engine:
         self.waiting: deque[Sequence] = deque()
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
         self.prefill_seconds = self.prefill_tokens = 0.0
+        self.pulled_tokens = 0
         self.token_gaps: Counter[int] = Counter()  # Times between tokens, in ticks.
         self._clock, self._spec, self._on_step = clock, spec, on_step
         self._running: dict[Sequence, None] = {}  # In the order of their admission.
@@ -100,6 +102,15 @@ class Engine:
         if not sequence.over:
             self._aborted.append(sequence)
             self._interrupt()
+
+    def keep(self, prompt: Prompt) -> None:
+        """Pin a finished request's blocks, for another engine to pull."""
+        self.cache.pin(prompt, 0)
+
+    def let_go(self, prompt: Prompt) -> None:
+        self.cache.unpin(prompt, 0)
+        if self._timer is None:
+            self._plan()
 
     def _plan(self) -> None:
         prompt_tokens = self._take_prompts(may_admit=not self._preempt())
@@ -171,7 +182,8 @@ class Engine:
         sequence = self.waiting[0]
         prompt = sequence.prompt
         # Room for the other answers' next tokens too, or it would be preempted at once.
-        if self.running and not self.cache.has_room(prompt, sequence.resumes_at + self.running + 1):
+        output = sequence.resumes_at + self.running + 1
+        if self.cache.pinned_tokens and not self.cache.has_room(prompt, output):
             return None
         hits = self.cache.pin(prompt, sequence.resumes_at + 1)
         found = max(hits, self.cache.offload(prompt))
@@ -182,6 +194,9 @@ class Engine:
             sequence.cached_tokens = cached
             self.prompt_tokens += prompt.tokens
             self.cached_tokens += cached
+            if sequence.is_pulled:
+                self.pulled_tokens += sequence.to_prefill - 1
+                sequence.to_prefill = 1
         self._running[sequence] = None
         self._prefilling.append(self.waiting.popleft())
         return sequence

@@ -35,11 +35,18 @@ _COLUMNS = (
     _Column("peak_inflight", "peak open", 1, "{:,}"),
 )
 _REFUSED = _Column("refused", "refused", 1, "{:,}")
+_OF_SPLITS = (
+    _Column("latency_mean", "request mean", 1, "{:,.2f} s"),
+    _Column("split_share", "split", 100, "{:.0f}%"),
+)
 _CHARTED = ("hit_rate", "ttft_mean", "ttft_p99", "itl_mean", "top_share", "peak_inflight")
 
 
 def table(rows: list[Row]) -> str:
-    columns = (*_COLUMNS, _REFUSED) if any(row["refused"] for row in rows) else _COLUMNS
+    columns: tuple[_Column, ...] = (
+        (*_COLUMNS, _REFUSED) if any(row["refused"] for row in rows) else _COLUMNS
+    )
+    columns += _OF_SPLITS if any(row.get("prefill_backends") for row in rows) else ()
     lines = [["strategy", *(column.title for column in columns)]]
     for row in rows:
         lines.append([row["label"], *(column.cell(row) for column in columns)])

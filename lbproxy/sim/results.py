@@ -16,11 +16,13 @@ class Sample(NamedTuple):
     sent: float
     first_token: float
     finished: float
+    was_split: bool = False
 
 
 @dataclass
 class Results:
     engines: list[Engine]
+    prefillers: list[Engine] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     refused: Counter[str] = field(default_factory=Counter)
     """Requests that the queue turned away, by tenant."""
@@ -44,7 +46,11 @@ class Results:
 
     def _totals(self) -> Counter[str]:
         names = ("prompt_tokens", "cached_tokens", "generated_tokens", "preemptions")
-        return Counter({name: sum(getattr(e, name) for e in self.engines) for name in names})
+        totals = Counter({name: sum(getattr(e, name) for e in self.engines) for name in names})
+        # A hit is a token that no engine computed.
+        totals["cached_tokens"] += sum(e.pulled_tokens for e in self.engines)
+        totals["cached_tokens"] -= sum(e.prompt_tokens - e.cached_tokens for e in self.prefillers)
+        return totals
 
     def figures(self) -> dict[str, Any]:
         """Times are in seconds and shares run from 0 to 1. docs/simulator.md defines each."""
@@ -82,6 +88,7 @@ class Results:
             "throughput": len(samples) / seconds,
             "tokens_per_second": totals["generated_tokens"] / seconds,
             "working_set": fmean(self.working_sets or [0]),
+            "split_share": sum(sample.was_split for sample in samples) / len(samples),
             "preemptions": totals["preemptions"],
         }
 

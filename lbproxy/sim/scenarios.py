@@ -107,6 +107,17 @@ def _unshared(random: Random, backends: int) -> Iterator[list[Turn]]:
         yield [Turn(extend(EMPTY, number, tokens), _about(random, 150))]
 
 
+def _mixed(random: Random, backends: int) -> Iterator[list[Turn]]:
+    reader, chats = Prompt(stream=True, tenant="long"), _chat(random, backends)
+    for number in count():
+        if random.random() < 0.5:
+            yield [Turn(extend(reader, number, _about(random, 20_000)), _about(random, 200))]
+        else:
+            yield [
+                turn._replace(prompt=replace(turn.prompt, tenant="chat")) for turn in next(chats)
+            ]
+
+
 def _priorities(random: Random, backends: int) -> Iterator[list[Turn]]:
     urgent = Prompt(stream=True, priority=-1, tenant="interactive")
     batch = Prompt(stream=True, tenant="batch")
@@ -137,6 +148,7 @@ SCENARIOS = {
     "documents": Scenario("short questions about long documents", _documents, 2),
     "bursts": Scenario("waves of requests, half of them on one prefix", _bursts, 4, wave=128),
     "unshared": Scenario("no common prefix, and a few very long prompts", _unshared, 5),
+    "mixed": Scenario("chats beside new prompts of 20,000 tokens", _mixed, 0.8),
     "priorities": Scenario("twice what the fleet can serve; a tenth is urgent", _priorities, 22),
     "flood": Scenario("twice what the fleet can serve; one tenant sends four fifths", _flood, 22),
     "ramp": Scenario(

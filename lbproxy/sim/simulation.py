@@ -9,10 +9,12 @@ from lbproxy.routing.booking import Booking
 from lbproxy.routing.clock import Clock
 from lbproxy.routing.refusal import Refusal
 from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.split import Splitter
 from lbproxy.sim.clock import VirtualClock
 from lbproxy.sim.cluster import Cluster, Deployment
 from lbproxy.sim.engine import Sequence
 from lbproxy.sim.results import Results, Sample
+from lbproxy.sim.split import Links, Split
 from lbproxy.sim.workload import Turn, Workload
 
 # Each way. So a prompt that is sent on a first token misses the step that starts then, as it would.
@@ -32,7 +34,12 @@ class Simulation:
         self._clock = VirtualClock()
         self._deployment = Deployment(cluster, make_scheduler, self._clock)
         self._engines = self._deployment.engines
-        self._results = Results(list(self._engines.values()))
+        prefillers = [self._engines[name] for name in self._deployment.prefillers]
+        decoders = [engine for engine in self._engines.values() if engine not in prefillers]
+        self._results, self._links = (
+            Results(decoders, prefillers),
+            Links(self._clock, cluster.link_gigabits),
+        )
         self._inflight: Counter[str] = Counter()
         self._unanswered: set[_Call] = set()
         self._started = self._open = 0  # Conversations.
@@ -84,6 +91,7 @@ class Simulation:
         self._unanswered.add(call)
         self._deployment.keep_reading()
         scheduler = self._random.choice(self._deployment.schedulers)
+        call.splitter = self._deployment.splitters[scheduler]
         try:
             answer: Booking | Refusal | None = scheduler.place(turn.prompt)
         except Refusal as refusal:
@@ -102,11 +110,18 @@ class Simulation:
         call.booking, name = booking, booking.backend.name
         self._inflight[name] += 1
         self._results.peak_inflight = max(self._results.peak_inflight, self._inflight[name])
-        self._clock.call_later(NETWORK_SECONDS, partial(self._engines[name].submit, call))
+        send = partial(self._engines[name].submit, call)
+        is_long = self._results.prefillers and call.splitter.is_long(call.prompt, booking)
+        if is_long and isinstance(leg := call.splitter.book(call.prompt, booking), Booking):
+            call.split = Split(call, call.splitter, (leg, booking), self._engines, self._links)
+            send = call.split.start
+        self._clock.call_later(NETWORK_SECONDS, send)
 
     def _begin(self, call: "_Call") -> None:
         self._unanswered.remove(call)
         call.first_token_at = self._clock.time()
+        if call.split:
+            call.split.end()
         if call.prompt.stream:
             call.booking.first_token()
 
@@ -114,7 +129,7 @@ class Simulation:
         name, samples, now = call.booking.backend.name, self._results.samples, self._clock.time()
         self._inflight[name] -= 1
         about = (call.prompt.tenant, call.prompt.tokens, call.turn.output_tokens, name)
-        samples.append(Sample(*about, call.sent, call.first_token_at, now))
+        samples.append(Sample(*about, call.sent, call.first_token_at, now, bool(call.split)))
         if len(samples) % _PROGRESS_EVERY == 0:
             window = self._workload.window
             self._progress(now / window[1] if window else len(samples) / self._requests)
@@ -124,6 +139,8 @@ class Simulation:
 
 class _Call(Sequence):
     booking: Booking
+    splitter: Splitter
+    split: Split | None = None
 
     def __init__(
         self,

@@ -119,3 +119,27 @@ def test_a_chart_without_its_extra_says_what_to_install(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     status, _, errors = command("--chart chart.png")
     assert (status, "`chart` extra" in errors) == (2, True)
+
+
+def test_long_prompts_beside_chats_suit_a_split_and_chats_alone_do_not(command, figures):
+    rows = figures("--workload mixed --backends 4 --requests 600 --prefill-backends auto")
+    assert [row["prefill_backends"] for row in rows.values()] == [0, 1, 2, 3]
+    unsplit, (best,) = rows["adaptive prefill=0"], [r for r in rows.values() if "recommended" in r]
+    assert best["itl_p99"] < unsplit["itl_p99"] / 2
+    assert 0 == unsplit["split_share"] < best["split_share"] < 0.3
+    assert abs(best["hit_rate"] - unsplit["hit_rate"]) < 0.1
+    assert (
+        "Best division: none." in command("--backends 3 --requests 300 --prefill-backends auto")[1]
+    )
+    assert "--prefill-backends: expected auto" in command("--backends 3 --prefill-backends 3")[2]
+
+
+def test_a_transfer_takes_the_time_of_its_bytes(figures):
+    line = "--workload mixed --backends 2 --requests 200 --load 0.05 --prefill-backends 1"
+    fast, slow = (
+        figures(line, "--link-gigabits", speed)["adaptive prefill=1"]["tenants"]["long"][
+            "ttft_mean"
+        ]
+        for speed in (200, 20)
+    )
+    assert slow - fast == pytest.approx(20_000 * 128 * 1024 * 8 * (1 / 20e9 - 1 / 200e9), rel=0.2)

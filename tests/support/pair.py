@@ -96,9 +96,12 @@ class Pair:
         name = f"{api_of(request)}_stream" if request.json.get("stream") else "chat"
         play(request, f"failed_transfer_{name}.http")
 
-    async def start(self, lab, prefillers=1, decoders=1, *, run=None, **settings):
+    def metrics(self, request):
+        request.reply(body=b"vllm:nixl_bytes_transferred_sum %d\n" % (4096 * len(self.pulled)))
+
+    async def start(self, lab, prefillers=1, decoders=1, **settings):
         self.prefillers = await lab.backends(prefillers, behave=self.prefill)
         self.decoders = await lab.backends(decoders, behave=self.decode)
         sources = [f"{backend.url}?role=prefill" for backend in self.prefillers]
-        self.proxy = await (run or lab.proxy)([*sources, *self.decoders], **settings)
+        self.proxy = await lab.proxy([*sources, *self.decoders], **settings)
         return self.proxy

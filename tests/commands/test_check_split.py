@@ -1,0 +1,34 @@
+import re
+
+from tests.support.pair import Pair
+
+
+async def test_check_proves_a_transfer_or_says_what_is_missing(lab, lbproxy):
+    pair = Pair()
+    prefiller = await lab.backend(behave=pair.prefill)
+    sound, cut_off, recomputing, plain = await lab.backends(4, behave=pair.decode)
+    cut_off.behave, recomputing.behave = pair.fail_transfer, pair.generate
+    sound.pages["/metrics"] = pair.metrics
+    cut_off.metrics = "vllm:nixl_bytes_transferred_sum 0\n"
+    recomputing.pages["/metrics"] = lambda request: request.reply(
+        body=b"vllm:nixl_bytes_transferred_sum 0\nvllm:nixl_num_failed_transfers_total %d\n"
+        % len(recomputing.requests)
+    )
+    no_connector = await lab.backend()
+    source = f"{prefiller.url}?role=prefill"
+    run = await lbproxy("check", "--backends", source, sound.url)
+    assert run.code == 0
+    assert f"Split from {prefiller.url} to {sound.url}: 4,096 bytes were transferred." in run.stdout
+
+    others = (cut_off.url, recomputing.url, plain.url, sound.url)
+    run = await lbproxy("check", "--backends", source, *others)
+    assert run.code == 1
+    for finding in (
+        f"{cut_off.url}: the decoder answers 500.*SIDE_CHANNEL_HOST",
+        f"{recomputing.url}: the decoder answers, but has computed the prompt itself",
+        f"{plain.url}: the decoder's metrics lack vllm:nixl",
+    ):
+        assert re.search(finding, run.stdout), finding
+
+    run = await lbproxy("check", "--backends", f"{no_connector.url}?role=prefill", sound.url)
+    assert (run.code, "returns no handle" in run.stdout) == (1, True)
