@@ -193,6 +193,7 @@ class SplitTicket(LocalTicket):
                 self._legs_left = 0
             elif outcome is Outcome.STALLED:  # It may only be slower than we thought.
                 source.backend.prefill.learn(booking.ahead, now - booking.granted_at)
+            self._dispatcher.progress.failures[source.name, outcome] += 1
             self._leg_failures.add(source, outcome, needs, booking.granted_at)
         booking.release()
         return source.sync()

@@ -8,6 +8,7 @@ from lbproxy.routing.candidates import Candidates, Choice
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.refusal import Refusal
 from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.split import Splitter
 
 
 def explain(fleet: Fleet, prompt: Prompt, strategy: str) -> dict[str, Any]:
@@ -21,14 +22,17 @@ def explain(fleet: Fleet, prompt: Prompt, strategy: str) -> dict[str, Any]:
         "wait": None,
         "refusal": None,
     }
+    scheduler = fleet.splitter.scheduler_for(prompt.model)
     try:
         _check_model(fleet, prompt.model)
-        preview = fleet.scheduler.preview(prompt)
+        preview = scheduler.preview(prompt)
         if preview:
             candidates, choice = preview
             explanation["choice"], explanation["reason"] = choice.backend.name, choice.reason
             explanation["candidates"] = _ranked(candidates, choice)
-        explanation["wait"] = _wait(fleet.scheduler, prompt, preview[0] if preview else None)
+            if fleet.has_roles:
+                explanation["may_split"] = _may_split(fleet.splitter, prompt, candidates, choice)
+        explanation["wait"] = _wait(scheduler, prompt, preview[0] if preview else None)
     except Refusal as no:
         explanation["refusal"] = {"status": no.status, "code": no.code, "message": no.message}
     return explanation
@@ -41,6 +45,13 @@ def _check_model(fleet: Fleet, model: str | None) -> None:
         fleet.catalog.require_known(model)
 
 
+def _may_split(splitter: Splitter, prompt: Prompt, candidates: Candidates, choice: Choice) -> bool:
+    if choice.backend.is_prefiller or not splitter.prefillers.roster.group(prompt.model).members:
+        return False
+    lacks = prompt.tokens - candidates.cached_tokens(choice.backend)
+    return lacks > splitter.decoders.policy.split_threshold
+
+
 def _wait(
     scheduler: Scheduler, prompt: Prompt, candidates: Candidates | None
 ) -> dict[str, Any] | None:
@@ -51,11 +62,13 @@ def _wait(
         return {"why": why, "waiting": others, "timeout": policy.max_cache_wait}
     if not scheduler.would_queue(prompt, candidates):
         return None
-    has_backend = bool(scheduler.placer.eligible(model, (), None).members)
+    timeout: float | None = policy.queue_timeout
+    if not scheduler.placer.eligible(model, (), None).members:
+        timeout = None if waiting.is_paused(scheduler, model) else policy.no_backend_wait
     return {
         "why": waiting.why_queued(scheduler, model),
         "waiting": sum(depth for each, _, depth in scheduler.queue.depths() if each == model),
-        "timeout": policy.queue_timeout if has_backend else policy.no_backend_wait,
+        "timeout": timeout,
     }
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 import msgspec
@@ -10,10 +10,13 @@ import msgspec
 from lbproxy.core.progress import Progress
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.pages import EngineStats
+from lbproxy.observe import waiting
 from lbproxy.observe.recorder import Recorder, Tally
+from lbproxy.routing.split import Verdict
 
 STEP_SECONDS = 5
 STEPS = 60
+MINUTE_STEPS = 12
 
 
 class Step(msgspec.Struct, array_like=True, gc=False):
@@ -34,6 +37,7 @@ class History:
         self.queue_depths: deque[int] = deque(maxlen=STEPS)
         self.decisions: deque[dict[str, int]] = deque([{}], maxlen=STEPS + 1)
         """The running totals by reason at the end of each step."""
+        self.splits: deque[Counter[Verdict]] = deque([Counter()], maxlen=MINUTE_STEPS + 1)
         self.step_listeners: list[Callable[[], None]] = []
         self._fleet, self._recorder, self._progress = fleet, recorder, progress
         self._totals: dict[str, tuple[Tally, EngineStats | None]] = {}
@@ -59,7 +63,8 @@ class History:
         self.fleet_steps.append(Step(*map(sum, zip(*latest, strict=True))))
         self.fleet_steps[-1].requests = progress.requests
         progress.requests, progress.first_tokens = 0, {}
-        self.queue_depths.append(self._fleet.scheduler.queue.count)
+        self.queue_depths.append(waiting.depth(self._fleet.splitter))
+        self.splits.append(self._fleet.splitter.outcomes.copy())
         self.decisions.append(dict(self._recorder.decisions))
         for name in tallies.keys() - self._totals.keys():  # Backends that have left.
             del tallies[name]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from lbproxy.core.contract import Outcome, Record
 from lbproxy.core.progress import Progress
 from lbproxy.observe.events import Events
+from lbproxy.observe.history import MINUTE_STEPS, STEPS
 from lbproxy.routing.booking import Booking
 from lbproxy.routing.prompt import Prompt
 
-MINUTE_STEPS = 12
 _LATELY_STEPS = 3  # Of those that had traffic: an outage is not over because clients gave up.
 _MAX_PLACES = 200  # In one step. Clients make up models and tenants without end.
 _MAX_NAME = 200
@@ -47,11 +47,11 @@ class _Step:
 
 
 class Outcomes:
-    def __init__(self, progress: Progress, events: Events, steps: int) -> None:
+    def __init__(self, progress: Progress, events: Events) -> None:
         self._progress, self._events = progress, events
         self._now = _Step(faults=progress.failures)
         self._steps = deque([self._now], maxlen=MINUTE_STEPS + 1)
-        self._history: deque[list[int]] = deque(maxlen=steps)
+        self._history: deque[list[int]] = deque(maxlen=STEPS)
         self._last_seen: dict[_Cause, float] = {}
 
     def placed(self, prompt: Prompt, booking: Booking, after: Outcome | None) -> None:

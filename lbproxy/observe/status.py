@@ -15,7 +15,7 @@ from lbproxy.observe import waiting
 from lbproxy.observe.caches import Caches
 from lbproxy.observe.events import Events
 from lbproxy.observe.explain import explain
-from lbproxy.observe.history import STEP_SECONDS, STEPS, History
+from lbproxy.observe.history import STEP_SECONDS, History
 from lbproxy.observe.outcomes import Outcomes
 from lbproxy.observe.recorder import Recorder
 from lbproxy.observe.terms import Terms
@@ -34,8 +34,8 @@ class Status:
         """Further fields of the status, by name."""
         self.events = Events()
         self.history = History(self._fleet, recorder, dispatcher.progress)
-        self._outcomes = Outcomes(dispatcher.progress, self.events, STEPS)
-        self._caches = Caches(self._fleet, STEPS)
+        self._outcomes = Outcomes(dispatcher.progress, self.events)
+        self._caches = Caches(self._fleet)
         self.terms = Terms(recorder, limits)
         for part in (self._outcomes, self._caches, self.terms):
             self.history.step_listeners.append(part.end_step)
@@ -48,7 +48,7 @@ class Status:
             backends.append(msgspec.Raw(msgspec.json.encode(described)))
             if number % _STATUS_BATCH == 0:
                 await asyncio.sleep(0)
-        scheduler, earlier = self._fleet.scheduler, self.history.decisions[0]
+        splitter, earlier = self._fleet.splitter, self.history.decisions[0]
         now = asyncio.get_running_loop().time()
         return {
             "time": time.time(),
@@ -57,14 +57,9 @@ class Status:
             "events": self.events.latest(),
             "backends": backends,
             "caches": self._caches.pools(now),
-            "ring": [backend.name for backend in scheduler.roster.ring.arcs(RING_ARCS)],
-            "queue": {
-                "depth": scheduler.queue.count,
-                "limit": scheduler.policy.max_queue,
-                "holds": waiting.holds(scheduler),
-                "history": list(self.history.queue_depths),
-                "lanes": waiting.lanes(scheduler, now),
-            },
+            "ring": [backend.name for backend in splitter.decoders.roster.ring.arcs(RING_ARCS)],
+            "queue": waiting.summary(splitter, now) | {"history": list(self.history.queue_depths)},
+            "splits": splitter.outcomes - self.history.splits[0] if self._fleet.has_roles else None,
             "reasons": {
                 reason: count - earlier.get(reason, 0)
                 for reason, count in self._recorder.decisions.items()

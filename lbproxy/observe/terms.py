@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lbproxy.core.limits import Limits
-from lbproxy.observe.outcomes import MINUTE_STEPS
+from lbproxy.observe.history import MINUTE_STEPS
 from lbproxy.observe.recorder import OTHER, Recorder
 from lbproxy.routing.prompt import DEFAULT_TENANT
 

@@ -1,10 +1,13 @@
 """Who waits, for a backend or for room in a cache, and why."""
 
 from collections import defaultdict
+from itertools import chain
+from math import inf
 from typing import Any
 
 from lbproxy.routing.queue import Waiter
 from lbproxy.routing.scheduler import Scheduler
+from lbproxy.routing.split import Splitter
 
 MAX_LANES = 100
 _HOLDS = {
@@ -20,10 +23,14 @@ def holds(scheduler: Scheduler) -> dict[str, float]:
     return {name: value for name in _HOLDS if (value := getattr(scheduler.policy, name))}
 
 
+def is_paused(scheduler: Scheduler, model: str | None) -> bool:
+    return scheduler.roster.held_until(model, None) == inf
+
+
 def why_queued(scheduler: Scheduler, model: str | None) -> str:
     backends, limits = scheduler.placer.eligible(model, (), None).members, holds(scheduler)
     if not backends:
-        return "no backend takes requests"
+        return "the fleet is paused" if is_paused(scheduler, model) else "no backend takes requests"
     if cap := limits.get(name := "max_backend_inflight"):
         full = [backend.inflight >= cap for backend in backends]
         if all(full):
@@ -35,26 +42,43 @@ def why_queued(scheduler: Scheduler, model: str | None) -> str:
     return ", or ".join(_HOLDS[name].format(value) for name, value in limits.items())
 
 
-def lanes(scheduler: Scheduler, now: float) -> list[dict[str, Any]]:
+def depth(splitter: Splitter) -> int:
+    """The prefill pool's queue is in use while there is no decoder."""
+    return splitter.decoders.queue.count + splitter.prefillers.queue.count
+
+
+def summary(splitter: Splitter, now: float) -> dict[str, Any]:
+    decoders = splitter.decoders
+    return {
+        "depth": depth(splitter),
+        "cache_waiting": sum(not waiter.is_remote for waiter in decoders.admission.waiters),
+        "limit": decoders.policy.max_queue,
+        "holds": holds(decoders),
+        "lanes": _lanes(splitter, now),
+    }
+
+
+def _lanes(splitter: Splitter, now: float) -> list[dict[str, Any]]:
     """One for each pair of model and tenant, the longest first."""
-    for_cache = scheduler.admission.waiters
+    for_cache, pools = splitter.decoders.admission.waiters, (splitter.decoders, splitter.prefillers)
     by_pair: defaultdict[tuple[str | None, str], list[Waiter]] = defaultdict(list)
-    for waiter in (*scheduler.queue.waiters(), *for_cache):
+    for waiter in chain(for_cache, *(pool.queue.waiters() for pool in pools)):
         if not waiter.is_remote:
             by_pair[waiter.prompt.model, waiter.prompt.tenant].append(waiter)
     longest = sorted(by_pair.items(), key=lambda each: -len(each[1]))[:MAX_LANES]
-    why = {model: why_queued(scheduler, model) for model in {model for (model, _), _ in longest}}
+    models = {model for (model, _), _ in longest}
+    why = {model: why_queued(splitter.scheduler_for(model), model) for model in models}
     described = []
     for (model, tenant), waiters in longest:
-        depth = sum(waiter not in for_cache for waiter in waiters)
+        queued = sum(waiter not in for_cache for waiter in waiters)
         priorities = [waiter.prompt.priority for waiter in waiters]
-        causes = (why[model] if depth else "", _NO_ROOM if depth < len(waiters) else "")
+        causes = (why[model] if queued else "", _NO_ROOM if queued < len(waiters) else "")
         described.append(
             {
                 "model": model,
                 "tenant": tenant,
-                "depth": depth,
-                "cache_waiting": len(waiters) - depth,
+                "depth": queued,
+                "cache_waiting": len(waiters) - queued,
                 "priorities": [min(priorities), max(priorities)],
                 "longest_wait": now - min(waiter.since for waiter in waiters),
                 "why": "; ".join(filter(None, causes)),

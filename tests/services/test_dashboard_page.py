@@ -12,6 +12,7 @@ from playwright.async_api import expect
 from tests.services.browser import look, open_dashboard, row
 from tests.support.backend import TOKEN, fail, hold
 from tests.support.lab import chat
+from tests.support.pair import Pair, long_body
 from tests.support.status import ADMIN, end_step, steps_end_on_demand  # noqa: F401
 
 pytestmark = pytest.mark.services
@@ -147,6 +148,49 @@ async def test_tenants_and_aliases_appear_only_where_they_are_in_use(lab, page, 
     target = page.locator("#aliases tr", has_text="prod → n").locator("td")
     await expect(target).to_contain_text([f"{len(canary.requests)} of 40; meant for 25%", "100%"])
     await look(page, "terms")
+
+
+async def test_a_split_fleet_shows_its_pools_and_why_prompts_were_not_split(lab, page):
+    pair = Pair()
+    prefill, decode = await lab.backend(behave=pair.prefill), await lab.backend(behave=pair.decode)
+    proxy = await lab.proxy([f"{prefill.url}?role=prefill", decode], admin_key="key")
+    for body in (long_body(mark="a"), long_body(mark="b"), chat()):
+        await proxy.where(body)
+    prefill.behave = fail(500)
+    await proxy.where(long_body(mark="c"))
+    await end_step(proxy)
+    await open_dashboard(page, proxy)
+
+    await expect(page.locator("#splits")).to_contain_text("computed the prompt50%")
+    await expect(page.locator("#splits")).to_contain_text("the prefill leg failed25%")
+    await expect(page.locator("#findings")).to_contain_text("Splits failed")
+    await expect(page.get_by_role("region", name="Requests/s")).to_contain_text("0.8")
+    await expect(row(page, prefill).locator(".tag")).to_have_text("prefill")
+    await expect(row(page, prefill)).to_contain_text("failed attempts: error")
+    await expect(page.locator("#caches h3")).to_have_count(2)
+    await page.get_by_role("textbox", name="Prompt").fill(json.dumps(long_body(mark="d")))
+    await page.get_by_role("button", name="Explain").click()
+    await expect(page.locator("#explanation")).to_contain_text("A prefill backend would compute")
+    await look(page, "split")
+    await row(page, decode).get_by_role("button").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("the last decode backend")
+
+
+async def test_a_paused_fleet_is_no_outage(lab, page):
+    proxy = await lab.proxy(await lab.backends(2), admin_key="key")
+    assert (await proxy.post(b"", "/admin/fleet/pause", headers=ADMIN)).status == 200
+    call = proxy.begin()
+    await open_dashboard(page, proxy)
+    await expect(page.get_by_role("status")).to_have_text("The fleet is paused; 1 request waiting")
+    await expect(page.locator("#lanes")).to_contain_text("the fleet is paused")
+    await expect(page.locator(".bad:visible")).to_have_count(0)
+    await page.get_by_role("textbox", name="Prompt").fill("Hello")
+    await page.get_by_role("button", name="Explain").click()
+    await expect(page.locator("#explanation")).to_contain_text("It would wait: the fleet is paused")
+    await look(page, "paused")
+    await proxy.post(b"", "/admin/fleet/resume", headers=ADMIN)
+    assert (await call).status == 200
+    await expect(page.get_by_role("status")).to_have_text("Clients are being served")
 
 
 async def test_names_from_backends_and_clients_stay_text(lab, page):

@@ -3,6 +3,7 @@
 import { api } from "./api.js";
 import { $, el, showDialog, toast } from "./dom.js";
 import { some } from "./format.js";
+import { roleOf } from "./splits.js";
 
 const SETTLE_MS = 500;
 let busy = false;
@@ -43,7 +44,9 @@ async function mayDrain(url, ranks) {
   const covered = new Set(others.flatMap(backend => backend.models ?? []));
   const serving = ranks.filter(rank => rank.up);
   const orphans = [...new Set(serving.flatMap(rank => rank.models ?? []))].filter(m => !covered.has(m));
+  const role = roleOf(ranks[0]), isLastOfRole = others.length && !others.some(b => roleOf(b) === role);
   const consequences = [
+    serving.length > 0 && isLastOfRole && `It is the last ${role} backend, so no prompt will be split.`,
     ranks.length > 1 && `That drains all ${ranks.length} ranks of this server.`,
     serving.length > 0 && !others.length ? "It is the last backend, so no request will be served."
       : orphans.length > 0 && `It is the last backend for ${some(orphans)}.`,

@@ -13,31 +13,34 @@ export const ratioOf = ({ working_set, capacity }) => capacity ? working_set / c
 
 export function renderCaches(status) {
   const { caches } = status, shown = showsAll ? caches : caches.slice(0, FIRST_POOLS);
+  const toggle = () => { showsAll = !showsAll; renderCaches(status); };
   fill($("#caches"),
-    heading("Caches", "The tokens of live conversations, against what the backends can keep."),
+    heading("Caches", "The tokens of live conversations, against what the backends can keep (dashed)."),
     ...shown.map(pool => poolView(pool, status.backends)),
-    !caches.length && toned("idle", "No model is known yet."),
-    caches.length > FIRST_POOLS && el("button", { onclick: () => { showsAll = !showsAll; renderCaches(status); } },
-      showsAll ? "Show the fullest" : `Show all ${caches.length}`));
+    caches.length ? row(small("5 min ago"), el("small", { class: "end" }, "now"))
+      : toned("idle", "No model is known yet."),
+    caches.length > FIRST_POOLS &&
+      el("button", { onclick: toggle }, showsAll ? "Show the fullest" : `Show all ${caches.length}`));
 }
 
 function poolView(pool, backends) {
-  const { models, working_set, capacity, waiting, longest_wait, history } = pool;
+  const { role, models, working_set, capacity, waiting, longest_wait } = pool;
   const ratio = ratioOf(pool), tone = toneOfFill(ratio);
-  const own = backends.filter(backend => backend.up && backend.models?.includes(models[0]));
-  const top = 1.15 * highest([capacity, ...history.flatMap(step => step.slice(0, 2))]);
-  const figures = capacity ? [
-    el("b", { class: `ratio ${tone}` }, percent(ratio)),
-    small(`${compact(working_set)} of ${compact(capacity)} tokens`,
-      own.some(backend => !backend.cache.given) && ", a guess: not every backend gives its size"),
-  ] : [toned("bad", "No backend is fit.")];
+  const steps = [...pool.history.slice(0, -1), [working_set, capacity]];
+  const isGuess = backends.some(backend => backend.up && !backend.cache.given &&
+    (backend.role === "prefill") === (role === "prefill") && backend.models?.includes(models[0]));
+  const lacking = Math.ceil((ratio - 1) * pool.backends);
+  const notes = [
+    waiting && `${count(waiting, "request")} waiting for room, the longest for ${duration(longest_wait)}.`,
+    lacking > 0 && !isGuess && `Add ${count(lacking, "backend")} like these to hold all conversations.`,
+  ].filter(Boolean);
   return stack(
-    el("div", { class: "heading" }, el("h3", {}, some(models)), ...figures,
-      waiting > 0 && toned("warn end", `${count(waiting, "request")} waiting for room, for up to ${duration(longest_wait)}`)),
-    el("div", { class: "chart" },
-      spark(history.map(step => step[0]), { top, tone, limits: history.map(step => step[1]) })),
-    row(small("5 min ago"), el("small", { class: "end" }, "working set ─  capacity ╌"), el("small", { class: "end" }, "now")),
-    ratio > 1 && el("p", {}, `To hold them all, add ${count(lacking(pool, own), "backend")} like these.`));
+    el("div", { class: "heading" }, el("h3", {}, some(models), role && toned("tag", role)),
+      capacity ? el("b", { class: `ratio ${tone}` }, percent(ratio)) : toned("idle", "No backend is in use."),
+      capacity > 0 && small(`${compact(working_set)} of ${compact(capacity)} tokens`,
+        isGuess && ", by a guess: not every backend gives its cache's size")),
+    notes.length > 0 && el("p", { class: "warn" }, notes.join(" ")),
+    el("div", { class: "chart" }, spark(steps.map(step => step[0]), {
+      top: 1.1 * highest(steps.flatMap(step => step.slice(0, 2))), tone, limits: steps.map(step => step[1]),
+    })));
 }
-
-const lacking = (pool, backends) => Math.ceil((ratioOf(pool) - 1) * backends.length);

@@ -1,6 +1,6 @@
 // A backend's condition in words: all that is true of it, the worst first.
 
-import { count, tally } from "./format.js";
+import { count, sum, tally } from "./format.js";
 
 export const TONES = ["good", "idle", "warn", "bad"];
 
@@ -18,16 +18,17 @@ function health({ state, cause, standing, failing, faults, leaving, on_hold, lac
   if (standing === "reserve") {
     return ["set aside", "bad", because("it is used only as a last resort", failures)];
   }
-  if (failing) return ["failing", "bad", failures];
+  if (failing) return ["failing", sum(Object.values(faults)) > 1 ? "bad" : "warn", failures];
   return leaving ? ["leaving", "idle", "its source no longer lists it"] : [state, "good", failures];
 }
 
 export function conditionOf(backend) {
   const [label, tone, reason] = health(backend);
   if (!backend.drained) return { label, tone, reason };
-  const drain = backend.inflight ? "draining" : "drained";
+  const { inflight, leases } = backend, drain = inflight || leases ? "draining" : "drained";
   if (label !== "up") return { label: `${label}, ${drain}`, tone, reason };
-  const open = backend.inflight ? `${count(backend.inflight, "request")} to finish` : "";
+  const open = inflight ? `${count(inflight, "request")} to finish`
+    : leases ? `${count(leases, "lease")} to end` : "";
   return { label: drain, tone: "idle", reason: open };
 }
 

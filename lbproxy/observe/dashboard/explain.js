@@ -19,7 +19,7 @@ export function renderModels({ backends }) {
 function verdict({ choice, reason, wait, refusal }) {
   if (refusal) return toned("bad", `It would be refused with ${refusal.status}: ${refusal.message}`);
   if (!wait) return `It would go to ${choice} (${reason})`;
-  return toned("warn", `It would wait, for up to ${duration(wait.timeout)}: ` +
+  return toned("warn", `It would wait${wait.timeout ? `, for up to ${duration(wait.timeout)}` : ""}: ` +
     `${wait.why}. Already waiting: ${number(wait.waiting)}.`);
 }
 
@@ -34,7 +34,8 @@ function show(explanation, limit) {
   ]);
   const isWhole = limit >= candidates.length;
   fill($("#explanation"), el("h2", {}, verdict(explanation)),
-    small(`About ${count(prompt_tokens, "token")}.`),
+    small(`About ${count(prompt_tokens, "token")}.`,
+      explanation.may_split && " A prefill backend would compute them first, unless that pool is too busy."),
     rows.length > 0 && table(HEADS, rows),
     candidates.length > FIRST_CANDIDATES &&
       el("button", { onclick: () => show(explanation, isWhole ? FIRST_CANDIDATES : Infinity) },

@@ -11,6 +11,7 @@ import { renderModels } from "./explain.js";
 import { clock, duration } from "./format.js";
 import { renderReasons, renderRing } from "./placement.js";
 import { renderQueue } from "./queue.js";
+import { renderSplits } from "./splits.js";
 import { holdingStill } from "./still.js";
 import { renderAliases, renderTenants } from "./terms.js";
 import { renderTiles } from "./tiles.js";
@@ -18,7 +19,7 @@ import { renderVerdict } from "./verdict.js";
 
 const PANELS = [
   renderDemo, renderTiles, renderErrors, renderQueue, renderCaches, renderEvents, renderBackends,
-  renderTenants, renderAliases, renderRing, renderReasons, renderModels,
+  renderSplits, renderTenants, renderAliases, renderRing, renderReasons, renderModels,
 ];
 const LATE_MS = 3000;
 // No red and no green: those mean states.
@@ -26,12 +27,15 @@ const COLOURS = ["#3f74d9", "#efb34a", "#4fc1c9", "#a37be0", "#e88bbd", "#8593a8
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 const view = { headline: ["idle", "Loading"], updated: null, fault: null, interval: 1000 };
+const colours = new Map();
 let latestCall = 0, nextPoll;
 
 function render(status) {
   status.backends.sort((a, b) => byName(a.name, b.name));
-  status.backends.forEach((backend, i) =>
-    Object.assign(backend, { colour: COLOURS[i % COLOURS.length], condition: conditionOf(backend) }));
+  for (const backend of status.backends) {
+    if (!colours.has(backend.name)) colours.set(backend.name, COLOURS[colours.size % COLOURS.length]);
+    Object.assign(backend, { colour: colours.get(backend.name), condition: conditionOf(backend) });
+  }
   $("main").hidden = false;
   view.headline = renderVerdict(status);
   for (const renderPanel of PANELS) renderPanel(status);
@@ -73,7 +77,10 @@ async function refresh() {
 
 $("#unlock").onclick = refresh;
 document.addEventListener("change-made", refresh);
-document.onvisibilitychange = () => document.hidden || view.fault?.locked || refresh();
+document.onvisibilitychange = () => {
+  document.title = "lbproxy"; // A hidden tab does not poll, so its verdict would go stale.
+  if (!document.hidden && !view.fault?.locked) refresh();
+};
 setInterval(() => document.hidden || renderHeader(), 500);
 renderHeader();
 refresh();

@@ -11,6 +11,7 @@ const REASONS = {
   overflow: "came after an owner at its bound",
   load: "had less to do",
   room: "had room in its cache",
+  prefill: "was a split prompt's first leg",
   stored: "held the stored response",
   turn: "was next in turn",
   random: "won a draw weighted by score",
@@ -33,15 +34,18 @@ export function renderRing(status) {
       d: arcs.get(name).join(""), stroke: colour, opacity: (pointed ? name === pointed : up) ? 1 : 0.12,
     }, el("title", {}, name))),
     el("text", { style: "font-size:28px;fill:var(--text)" },
-      share ? `≈${percent(share)}` : number(backends.length)),
+      share ? `≈${percent(share)}` : number(backends.filter(backend => backend.role !== "prefill").length)),
     el("text", { y: 20 }, share ? "of the keys" : "members"));
 }
 
+export function shareBars(counts, meanings, faults = []) {
+  const total = sum(Object.values(counts));
+  return ranked(counts).map(([name, n]) => el("div", {},
+    row(toned("figure", name), small(lookUp(meanings, name)), toned("figure end", percent(n / total))),
+    row(bar(n / total, { tone: faults.includes(name) ? "bad" : "" }))));
+}
+
 export function renderReasons({ reasons, strategy }) {
-  const total = sum(Object.values(reasons));
-  fill($("#reasons"), heading("Why requests went where they did"),
-    ...ranked(reasons).map(([reason, n]) => el("div", {},
-      row(toned("figure", reason), small(lookUp(REASONS, reason)), toned("figure end", percent(n / total))),
-      row(bar(n / total)))),
-    small(`${count(total, "placement")} in the last five minutes, by ${strategy}`));
+  fill($("#reasons"), heading("Why requests went where they did"), ...shareBars(reasons, REASONS),
+    small(`${count(sum(Object.values(reasons)), "placement")} in the last five minutes, by ${strategy}`));
 }

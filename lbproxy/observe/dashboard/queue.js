@@ -1,12 +1,12 @@
 // Who waits, for how long, and why.
 
 import { heading, panel, table, toned } from "./dom.js";
-import { duration, number, sum } from "./format.js";
+import { duration, number } from "./format.js";
 
 const waitingIn = lane => lane.depth + lane.cache_waiting;
 
 /** Requests that wait in the proxy, for a backend or for room in a cache. */
-export const waitingInAll = ({ queue, caches }) => queue.depth + sum(caches.map(pool => pool.waiting));
+export const waitingInAll = ({ queue }) => queue.depth + queue.cache_waiting;
 
 export function renderQueue({ queue: { limit, lanes } }) {
   panel("#lanes", lanes.length, () => [

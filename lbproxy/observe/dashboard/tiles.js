@@ -32,5 +32,5 @@ export function renderTiles(status) {
     trend("Cache hits", "cache", "of prompt tokens"),
     tile("Backends serving", `${number(serving)} of ${number(backends.length)}`,
       drained ? `${number(drained)} drained` : count(new Set(backends.flatMap(b => b.models ?? [])).size, "model"),
-      null, !serving ? "bad" : lost ? "warn" : null));
+      null, !serving && !backends.some(b => b.on_hold) ? "bad" : lost ? "warn" : null));
 }

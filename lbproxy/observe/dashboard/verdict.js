@@ -3,15 +3,18 @@
 import { isInTrouble } from "./condition.js";
 import { el, panel } from "./dom.js";
 import { meaningOf, whereOf } from "./errors.js";
-import { count, duration, number, percent, some, sum } from "./format.js";
+import { count, duration, number, percent, some, sum, tally } from "./format.js";
 import { waitingInAll } from "./queue.js";
+import { SPLIT_FAULTS } from "./splits.js";
 
 const LATELY_SECONDS = 20, LONG_WAIT_SECONDS = 5, FEW_REQUESTS = 3, MAX_OF_A_KIND = 3;
+const SERIOUS_SHARE = 0.05; // As in the alert on server errors.
 
 /** Returns the headline as [tone, text], and lists the findings behind it. */
 export function renderVerdict(status) {
-  const findings = [unservedFindings, errorFindings, backendFindings, limitFindings, waitFindings]
-    .flatMap(find => find(status));
+  const findings = [
+    unservedFindings, errorFindings, backendFindings, splitFindings, limitFindings, waitFindings,
+  ].flatMap(find => find(status));
   panel("#findings", findings.length, () => findings.map(([tone, lead, rest]) =>
     el("li", { class: `dot ${tone}` }, el("b", {}, lead), rest)));
   return headline(status);
@@ -27,8 +30,10 @@ function headline(status) {
   }
   if (!backends.some(backend => backend.up)) return ["bad", "No backend takes requests"];
   if (lately.failed && !lately.served) return ["bad", "Every request is failing"];
-  if (lately.failed) return ["bad", `${percent(share("failed"))} of requests are failing`];
+  const failing = `${percent(share("failed"))} of requests are failing`;
+  if (share("failed") >= SERIOUS_SHARE) return ["bad", failing];
   if (unserved.length) return ["bad", `No backend serves ${count(unserved.length, "model")}`];
+  if (lately.failed) return ["warn", failing];
   if (dominates(lately, "refused")) return ["warn", `${percent(share("refused"))} of requests are refused`];
   if (dominates(lately, "left")) return ["warn", `${percent(share("left"))} of clients give up`];
 
@@ -75,10 +80,15 @@ function backendFindings({ backends }) {
   const alike = Map.groupBy(backends.filter(isInTrouble), b => `${b.condition.label} ${b.cause}`);
   return [...alike.values()].sort((a, b) => b.length - a.length).slice(0, MAX_OF_A_KIND).map(those => {
     const [{ name, cause, condition: { tone, label, reason } }] = those;
-    if (those.length === 1) return [tone, `${name} is ${label}`, `: ${reason}.`];
+    if (those.length === 1) return [tone, `${name} is ${label}`, ` (${reason}).`];
     const names = some(those.map(backend => backend.name));
-    return [tone, `${number(those.length)} backends are ${label}`, `${cause && `: ${cause}`}. ${names}.`];
+    return [tone, `${number(those.length)} backends are ${label}`, `${cause && ` (${cause})`}: ${names}.`];
   });
+}
+
+function splitFindings({ splits }) {
+  const faults = tally(Object.fromEntries(SPLIT_FAULTS.map(fault => [fault, splits?.[fault]])));
+  return faults ? [["warn", "Splits failed in the last minute", `, and decoders stepped in: ${faults}.`]] : [];
 }
 
 function limitFindings({ tenants }) {
