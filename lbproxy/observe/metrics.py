@@ -63,6 +63,7 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     yield _family("errors_total", "Requests that ended in an error.", "error", recorder.errors)
     yield _family("route_decisions_total", "Choices of a backend.", "reason", recorder.decisions)
     yield _family("retries_total", "Moves to another backend.", "cause", recorder.retries)
+    yield _family("resumes_total", "Streams that were cut.", "outcome", recorder.resumes)
     lost = {(): STDERR.dropped_lines}
     yield _family("log_lines_dropped_total", "Lines that stderr did not take in time.", "", lost)
     # An alert on a rate would miss the failures that make a series appear.

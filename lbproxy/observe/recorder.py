@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,7 @@ OTHER = "other"
 BILL_LINGER_SECONDS = 600  # After an unload: for its last streams to end, and be scraped.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RETRY_CAUSES = ("unreachable", "dropped", "error", "unclear", "busy", "stalled", "wrong_model")
+_RESUME_OUTCOMES = ("resumed", "unsafe", "not_kept", "asked_for", "failed")
 _SAME_CAUSE = {Outcome.ABORTED: "unclear", Outcome.OVERRUN: "unreachable", Outcome.HALTED: "cut"}
 
 
@@ -72,6 +73,7 @@ class Recorder:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.requests: defaultdict[tuple[str, str, int], int] = defaultdict(int)
         self.errors: defaultdict[str, int] = defaultdict(int)
+        self.resumes = Counter(dict.fromkeys(_RESUME_OUTCOMES, 0))
         self.decisions: defaultdict[str, int] = defaultdict(int)
         self.retries = defaultdict(int, dict.fromkeys(_RETRY_CAUSES, 0))
         self.bills: defaultdict[tuple[str, str], Bill] = defaultdict(Bill)
@@ -106,6 +108,8 @@ class Recorder:
     def finished(self, prompt: Prompt | None, record: Record) -> None:
         model, tenant = self.labels(prompt.model, prompt.tenant) if prompt else (OTHER, OTHER)
         self.requests[record.route or OTHER, model, record.status] += 1
+        if record.resumes:
+            self.resumes.update(record.resumes)
         if record.error:
             self.errors[record.error] += 1
             if record.is_broken and not self._was_aborted_on_request(record):

@@ -7,8 +7,9 @@ falls behind. A stream flows in whole events, so that an error event can follow 
 """
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Protocol, Self
+from typing import Self
 
 from lbproxy.core.contract import Lease, Outcome
 from lbproxy.proxy import events
@@ -23,26 +24,34 @@ MAX_HELD_BYTES = 1 << 20
 _ERROR_TAIL_SECONDS = 0.5  # How long the rest of a stream may take after an error.
 _OPENING_SECONDS = 0.05  # How long an empty first chunk waits for the one that tells more.
 _STALE_SECONDS = 0.25  # A connection that had idled out closes within a round trip.
-_NOT_CONNECTED = {
+_FAILURES = {
     Unreachable: Outcome.UNREACHABLE,
     Overrun: Outcome.OVERRUN,
     Exhausted: Outcome.EXHAUSTED,
+    TimeoutError: Outcome.STALLED,
 }
 _COLON = ord(":")
 
 OnComment = Callable[["Answer", bytes], Awaitable[None]]
 
 
-class Sink(Protocol):
+class Sink(ABC):
     """Both ways of writing return True if the sink has fallen behind, and should be drained."""
 
-    chunked: bool
+    __slots__ = ()
 
+    @property
+    def chunked(self) -> bool:
+        """Whether it wants `write_chunk`, for data that is framed already."""
+        return False
+
+    @abstractmethod
     def write(self, data: bytes) -> bool: ...
 
     def write_chunk(self, chunk: bytes) -> bool:
-        """Called only if `chunked`, with data that is framed already."""
+        return self.write(chunk[chunk.index(b"\n") + 1 : -2])
 
+    @abstractmethod
     async def drain(self) -> None: ...
 
 
@@ -111,7 +120,7 @@ class Answer:
             try:
                 self._connection = connection or await origin.connect()
             except (Unreachable, Exhausted) as error:
-                lease.outcome = _NOT_CONNECTED[type(error)]
+                lease.outcome = failure_of(error)
                 if self._stale and lease.outcome is Outcome.UNREACHABLE:
                     lease.outcome = Outcome.DROPPED  # This very call may have killed the server.
                 return
@@ -172,6 +181,12 @@ class Answer:
             self._close()
             self.failure = failure
             self._wake()
+
+    def leave(self) -> None:
+        """Stop reading an answer that has done nothing wrong."""
+        self._close()
+        self.finished = True
+        self._wake()
 
     # The connection calls these four.
 
@@ -335,6 +350,10 @@ class Answer:
     def _wake(self) -> None:
         if self._change is not None and not self._change.done():
             self._change.set_result(None)
+
+
+def failure_of(error: OSError) -> Outcome:
+    return _FAILURES.get(type(error), Outcome.DROPPED)
 
 
 def no_answer(failure: Outcome) -> Refusal:

@@ -1,7 +1,7 @@
 """Reads request bodies, within limits on size, time and total memory."""
 
 import asyncio
-from typing import Self
+from typing import Protocol, Self
 
 from aiohttp import HttpVersion11, web
 
@@ -11,13 +11,19 @@ MIN_BYTES_PER_SECOND = 8 << 10  # Past the timeout, a body must have arrived at 
 TENANT_SHARE = 7 / 8  # Of the room that the others leave, so that there is always some for them.
 
 
+class Borrower(Protocol):
+    def give_up(self) -> None:
+        """Free what it keeps, and call `Buffer.take_back`."""
+
+
 class Buffer:
-    """Counts the bytes that requests keep in memory."""
+    """Counts the bytes that requests keep in memory, and lends out the room that they leave."""
 
     def __init__(self, size: int, max_body: int, timeout: float) -> None:
         self.max_body, self.timeout = max_body, timeout
-        self._size, self._used = size, 0
+        self._size, self._used, self._lent = size, 0, 0
         self._by_tenant: dict[str, int] = {}
+        self._loans: dict[Borrower, int] = {}
 
     def has_room(self, tenant: str, more: int) -> bool:
         own = self._by_tenant.get(tenant, 0)
@@ -28,15 +34,27 @@ class Buffer:
         self._used += more
         if own := self._by_tenant.pop(tenant, 0) + more:
             self._by_tenant[tenant] = own
+        while self._used + self._lent > self._size and self._loans:
+            next(reversed(self._loans)).give_up()  # The youngest has the least to lose.
+
+    def lend(self, borrower: Borrower, more: int) -> bool:
+        if self._used + self._lent + more > self._size:
+            return False
+        self._lent += more
+        self._loans[borrower] = self._loans.get(borrower, 0) + more
+        return True
+
+    def take_back(self, borrower: Borrower) -> None:
+        self._lent -= self._loans.pop(borrower, 0)
 
 
 class Body:
     """A request's body, and its account with the buffer. Both end with its `with` block."""
 
-    __slots__ = ("_buffer", "_charged", "data", "tenant")
+    __slots__ = ("_charged", "buffer", "data", "tenant")
 
     def __init__(self, buffer: Buffer, tenant: str) -> None:
-        self._buffer, self.tenant, self._charged = buffer, tenant, 0
+        self.buffer, self.tenant, self._charged = buffer, tenant, 0
         self.data: bytes | bytearray = b""
 
     def __enter__(self) -> Self:
@@ -44,11 +62,11 @@ class Body:
 
     def __exit__(self, *_: object) -> None:
         self.data = b""  # A traceback may keep this object for long.
-        self._buffer.count(self.tenant, -self._charged)
+        self.buffer.count(self.tenant, -self._charged)
 
     def charge(self, more: int) -> bool:
         """Count more bytes, or fewer. Return False if that is more than the buffer has room for."""
-        buffer, total = self._buffer, self._charged + more
+        buffer, total = self.buffer, self._charged + more
         buffer.count(self.tenant, -self._charged)
         fits = more <= 0 or buffer.has_room(self.tenant, total)
         buffer.count(self.tenant, total)
@@ -57,11 +75,17 @@ class Body:
 
     def sibling(self) -> "Body":
         """An empty one, for an edited copy."""
-        return Body(self._buffer, self.tenant)
+        return Body(self.buffer, self.tenant)
 
-    def drop(self) -> None:
+    def replace(self, data: bytes) -> None:
+        """With an edited copy, which is kept whatever room there is."""
+        self.charge(len(data) - len(self.data))
+        self.data = data
+
+    def drop(self) -> bytes | bytearray:
         self.charge(-len(self.data))
-        self.data = b""
+        data, self.data = self.data, b""
+        return data
 
     async def read(self, request: web.BaseRequest) -> None:
         if request.headers.get("transfer-encoding", "chunked").lower() != "chunked":
@@ -73,7 +97,7 @@ class Body:
             await self._read_as_it_comes(request)
 
     async def _read_as_it_comes(self, request: web.BaseRequest) -> None:
-        buffer, content = self._buffer, request.content
+        buffer, content = self.buffer, request.content
         declared = int(request.headers.get("content-length", "0")[-20:])  # Zeros may pad it.
         self._check(declared, buffer.has_room(self.tenant, declared))
         expects = request.headers.get("expect", "").lower() == "100-continue"
@@ -97,7 +121,7 @@ class Body:
         self._check(len(self.data), self.charge(more))
 
     def _check(self, size: int, fits: bool) -> None:
-        if size > (limit := self._buffer.max_body):
+        if size > (limit := self.buffer.max_body):
             message = f"The request body is larger than the limit of {limit} bytes."
             raise Refusal(413, "body_too_large", message)
         if not fits:

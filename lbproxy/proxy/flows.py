@@ -4,10 +4,34 @@ from lbproxy.core.contract import Ticket
 from lbproxy.proxy.attempt import Forwarder
 from lbproxy.proxy.call import Call
 from lbproxy.proxy.reply import Reply
+from lbproxy.proxy.resume.resumption import CUTS, Resumption, was_asked_for
+from lbproxy.proxy.resume.tape import Tape, ask_for_ids
+from lbproxy.proxy.routes import Api
+
+_HAVE_IDS = (Api.CHAT, Api.COMPLETIONS)
 
 
 async def direct(forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply) -> None:
     async with forwarder.attempt(ticket, call, on_comment=reply.pass_comments) as answer:
         call.body.drop()  # The request can no longer move, so a long stream need not keep it.
-        await reply.pass_on(answer)
-    reply.conclude(answer)
+        await reply.pass_on(answer, reply)
+    if answer.flaw or answer.failure:
+        reply.conclude(answer, reply, await was_asked_for(ticket, answer))
+
+
+async def resumable(
+    forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply, *, exact: bool
+) -> None:
+    """A stream that goes on elsewhere if it is cut."""
+    hides_ids = exact and call.route.api in _HAVE_IDS and ask_for_ids(call.body)
+    tape = Tape(call.body.buffer, reply, hides_ids)
+    try:
+        async with forwarder.attempt(ticket, call, on_comment=reply.pass_comments) as answer:
+            tape.start(call.body.drop())
+            await reply.pass_on(answer, tape if answer.is_events else reply)
+        if answer.is_events and answer.lease.outcome in CUTS:
+            await Resumption(forwarder, call, ticket, reply, tape).run(answer)
+        else:
+            reply.conclude(answer, tape)
+    finally:
+        tape.give_up()

@@ -14,7 +14,7 @@ from lbproxy.proxy.attempt import Forwarder
 from lbproxy.proxy.body import Body, Buffer
 from lbproxy.proxy.call import Call, prompt_to_explain, read_fields
 from lbproxy.proxy.config import Config
-from lbproxy.proxy.flows import direct
+from lbproxy.proxy.flows import direct, resumable
 from lbproxy.proxy.headers import request_id
 from lbproxy.proxy.reply import Reply
 from lbproxy.proxy.routes import FORWARDED, RECORDED, Kind, Route
@@ -77,6 +77,10 @@ class Handler:
             call = await self._admit(request, config, route, body, reply)
             if call.needs.prompt.stream:
                 reply.keep_alive()
+                if route.api and (mode := config.settings.resume) != "off":
+                    return await resumable(
+                        self._forwarder, call, ticket, reply, exact=mode == "exact"
+                    )
             return await direct(self._forwarder, call, ticket, reply)
 
     async def _admit(

@@ -11,7 +11,7 @@ from aiohttp import HttpVersion11, web
 
 from lbproxy.core.contract import CLIENT_ERRORS, Outcome, Record
 from lbproxy.proxy import events
-from lbproxy.proxy.answer import Answer, no_answer
+from lbproxy.proxy.answer import Answer, Sink, no_answer
 from lbproxy.proxy.errors import error_body, error_event, error_headers
 from lbproxy.proxy.headers import reply_headers
 from lbproxy.proxy.routes import Api
@@ -28,12 +28,12 @@ _EVENT_STREAM = ("Content-Type", "text/event-stream; charset=utf-8")
 HeaderList = list[tuple[str, str]]
 
 
-class Reply:
+class Reply(Sink):
     """Whatever ends its `with` block, it leaves a `response` for aiohttp and a complete record."""
 
     __slots__ = (
-        "_answer", "_connection", "_events", "_interruption", "_is_silent", "_loop", "_request",
-        "_settings", "_started", "_task", "_timers", "_transport", "begun", "chunked", "excused",
+        "_answer", "_chunked", "_connection", "_events", "_interruption", "_is_silent", "_loop",
+        "_request", "_settings", "_started", "_task", "_timers", "_transport", "begun", "excused",
         "headers", "record", "response",
     )  # fmt: skip
     response: web.StreamResponse
@@ -48,7 +48,7 @@ class Reply:
         self.headers = {"x-request-id": record.request_id}
         """The proxy's own, which go on whatever answer there is."""
         self.begun = False  # A status has been sent, and cannot be taken back.
-        self.chunked = self._events = self._is_silent = False
+        self._chunked = self._events = self._is_silent = False
         self.excused: Callable[[float], Awaitable[float]] | None = None
         """Says how much of the last seconds does not count against the deadline."""
         self._answer: Answer | None = None
@@ -79,9 +79,14 @@ class Reply:
         if error:
             error.__traceback__ = None
         if answer:
-            record.events, record.usage = answer.pieces + answer.surplus, answer.lease.usage
+            record.events += answer.pieces + answer.surplus
+            record.usage = answer.lease.usage
         record.duration = self._loop.time() - self._started
         return True
+
+    @property
+    def chunked(self) -> bool:
+        return self._chunked
 
     def interrupt(self, status: int, code: str, message: str) -> None:
         """End the request with this error, whatever it is waiting for."""
@@ -98,7 +103,7 @@ class Reply:
         kind = web.Response if self._request.content.is_eof() else Farewell
         self.response = kind(status=status, headers=self._head(status, headers), body=body)
 
-    async def pass_on(self, answer: Answer) -> None:
+    async def pass_on(self, answer: Answer, through: Sink) -> None:
         """Send a backend's answer, as far as it is sound. Raises `Refusal` if none of it can go."""
         record, self._answer = self.record, answer
         if answer.verdict is Outcome.SERVED:
@@ -115,13 +120,24 @@ class Reply:
             return
         length = None if answer.is_events else answer.fields.get(b"content-length")
         await self._begin(answer.status, reply_headers(answer.headers), answer.is_events, length)
-        await answer.relay(self)
+        await answer.relay(through)
 
-    def conclude(self, answer: Answer) -> None:
+    async def go_on(self, answer: Answer, through: Sink) -> None:
+        """Send the continuation of the answer that was cut."""
+        assert self._answer is not None
+        self.record.events += self._answer.pieces + self._answer.surplus
+        self._answer = answer
+        await answer.relay(through)
+
+    def conclude(self, answer: Answer, through: Sink, asked_for: bool = False) -> None:
         """End as the answer did: with its own error or abort, or visibly cut."""
+        # On `/v1/messages` an abort's only sign is a null `stop_reason`, which clients overlook.
+        is_subtle = answer.flaw is Outcome.ABORTED and answer.call.route.api is Api.MESSAGES
+        if is_subtle and not asked_for:
+            raise Refusal(502, "backend_error", "The backend aborted the answer.")
         if answer.flaw:
             self.record.error = None if answer.verdict in CLIENT_ERRORS else "backend_error"
-            self.write(b"".join(answer.held))
+            through.write(b"".join(answer.held))
         if answer.failure:
             raise no_answer(answer.failure)
 
@@ -133,7 +149,7 @@ class Reply:
     def write(self, data: bytes) -> bool:
         if not data:
             return False
-        return self.write_chunk(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
+        return self.write_chunk(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def write_chunk(self, chunk: bytes) -> bool:
         """Straight to the transport, between aiohttp's head and its last chunk."""
@@ -152,12 +168,12 @@ class Reply:
         if self.begun:
             return
         self._events, self.begun = is_events, True
-        self.chunked = length is None and self._request.version == HttpVersion11
+        self._chunked = length is None and self._request.version == HttpVersion11
         headers.append(
             ("Content-Length", length.decode()) if length else ("x-accel-buffering", "no")
         )
         self.response = web.StreamResponse(status=status, headers=self._head(status, headers))
-        if not (length or self.chunked):
+        if not (length or self._chunked):
             self.response.force_close()  # For HTTP/1.0, the close marks the end.
         await self.response.prepare(self._request)
 

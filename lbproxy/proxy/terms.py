@@ -136,5 +136,4 @@ class Terms:
             edited = with_form_model(content_type, body.data, str(value))
         else:
             return
-        body.charge(len(edited) - len(body.data))
-        body.data = edited
+        body.replace(edited)

@@ -124,6 +124,11 @@ class Settings(BaseModel):
     stall_timeout: Seconds = _setting(
         120, "How long a backend with open requests may go without a token. 0 is off."
     )
+    resume: Annotated[str, PlainValidator(values.choice(("auto", "exact", "off")))] = _setting(
+        "auto",
+        "How a [cut stream](failures.md#resuming) goes on: `auto` by what it shows, `exact` by "
+        "token ids that the proxy asks for, or `off`.",
+    )
     request_timeout: Seconds = _setting(0, "A limit on a request's total time.", "off")
     stream_keepalive: Seconds = _setting(
         0, "Sends an SSE comment after this much silence, for an ingress with an idle limit.", "off"

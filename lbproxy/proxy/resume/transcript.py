@@ -1,0 +1,111 @@
+"""What the client has been told, in the terms that all APIs share."""
+
+import json
+from abc import ABC, abstractmethod
+from io import StringIO
+from typing import Any
+
+from lbproxy.proxy.resume.seam import Seam
+from lbproxy.proxy.resume.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+_UNSAFE_FIELDS = (
+    *("echo", "use_beam_search", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
+    *("structured_outputs", "structural_tag", "kv_transfer_params"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("previous_response_id", "background"),
+)
+
+
+class Unsafe(Exception):
+    """A continuation might not be the rest of this answer."""
+
+
+UNREADABLE = (Unsafe, ValueError, TypeError, LookupError, AttributeError, OverflowError)
+"""What a request or an event raises if its shape is not the one that vLLM has."""
+
+
+class Complete(Exception):
+    """Nothing is left to generate: `Transcript.ending` has the rest."""
+
+
+class Transcript(ABC):
+    def __init__(self) -> None:
+        self.finished = False  # The model has stopped,
+        self.ended = False  # and the stream has had its last event.
+        self.can_end = False  # Whether `ending` lacks nothing that the caller asked for.
+        self.has_tool_call = self.has_reasoning = False
+        self.text, self.seam = StringIO(), Seam()
+        self.carried = 0
+        """The tokens of the answer that the continuation does not generate."""
+        self.in_prompt = 0
+        """What they add to its prompt. Text may be tokenized otherwise than it was generated."""
+        self._pieces = self._blank_pieces = 0
+
+    @abstractmethod
+    def take(self, event: Json) -> None:
+        """Note an event that the client has been sent."""
+
+    @abstractmethod
+    async def continuation(self, request: Json, tokenizer: Tokenizer) -> Json:
+        """The request for the rest. Raises `Unsafe` or `Complete`."""
+
+    def accepts(self, opening: Json) -> bool:
+        """Whether the continuation's first event shows the right prompt. If not, ask anew."""
+        return True
+
+    @abstractmethod
+    def rewrite(self, event: Json) -> list[Json]:
+        """What the client is to get for an event of the continuation. Raises `Unsafe`."""
+
+    def ending(self) -> bytes:
+        """The events that a complete answer still lacks."""
+        return b""
+
+    def encode(self, event: Json) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), compact(event))
+
+    def add_text(self, text: str) -> None:
+        if text:
+            self.text.write(text)
+            self._pieces += 1
+            self._blank_pieces = self._blank_pieces + 1 if text.isspace() else 0
+
+    def text_to_carry(self) -> str:
+        """Without white space at its end, which templates trim and tokenizers merge."""
+        text = self.text.getvalue()
+        blank = text[len(text.rstrip()) :]
+        self.seam = Seam(blank)
+        return text if blank == " " and text != blank else text.rstrip()
+
+    def count(self, tokens: int | None) -> None:
+        """Count the carried text. An event has at least one token, and usually just one."""
+        pieces = self._pieces - self._blank_pieces
+        self.in_prompt = pieces if tokens is None else tokens
+        self.carried = max(pieces, self.in_prompt)
+
+    def lower_limit(self, request: Json, name: str) -> Json:
+        if request.get(name) is None:
+            return {}
+        if (left := int(request[name]) - self.carried) <= 0:
+            raise Complete
+        return {name: left}
+
+    def require_free_text(self, request: Json, output_format: Json | None) -> None:
+        """A grammar starts over in a new request, and so does the parser of tool calls."""
+        choice = request.get("tool_choice") or "auto"
+        if (
+            self.has_tool_call
+            or (choice.get("type") if isinstance(choice, dict) else choice) not in ("auto", "none")
+            or (output_format or {}).get("type", "text") != "text"
+            or any(request.get(name) for name in _UNSAFE_FIELDS)
+        ):
+            raise Unsafe
+
+
+def compact(value: Json) -> bytes:
+    try:
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError:  # A lone surrogate.
+        return json.dumps(value, separators=(",", ":")).encode()
