@@ -24,6 +24,7 @@ from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 
+REPORT_SECONDS = 1.0
 DOWN_SECONDS = 2.0
 FROZEN_SECONDS = 3.0
 MISSED_TOKENS = 20
@@ -45,7 +46,7 @@ class Activity(msgspec.Struct, gc=False, array_like=True):
 
 
 def report_interval(stall_timeout: float) -> float:
-    return min(1.0, (stall_timeout or inf) / 8)
+    return min(REPORT_SECONDS, (stall_timeout or inf) / 8)
 
 
 class StallJudge:

@@ -37,11 +37,13 @@ class Buffer:
         while self._used + self._lent > self._size and self._loans:
             next(reversed(self._loans)).give_up()  # The youngest has the least to lose.
 
-    def lend(self, borrower: Borrower, more: int) -> bool:
+    def lend(self, borrower: Borrower, size: int) -> bool:
+        """Make its loan this large, if there is room."""
+        more = size - self._loans.get(borrower, 0)
         if self._used + self._lent + more > self._size:
             return False
         self._lent += more
-        self._loans[borrower] = self._loans.get(borrower, 0) + more
+        self._loans[borrower] = size
         return True
 
     def take_back(self, borrower: Borrower) -> None:

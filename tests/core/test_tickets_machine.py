@@ -14,7 +14,7 @@ from lbproxy.routing.refusal import Refusal
 from tests.support.lab import chat
 
 ENDINGS = (Outcome.SERVED, Outcome.PASSED, Outcome.LEFT, Outcome.EXHAUSTED)
-SENT = (Outcome.DROPPED, Outcome.ERROR, Outcome.UNCLEAR, Outcome.BUSY, Outcome.STALLED)
+SENT = (Outcome.DROPPED, Outcome.ERROR, Outcome.UNCLEAR, Outcome.BUSY, Outcome.STALLED, Outcome.CUT)
 
 
 async def turns(random):
@@ -29,7 +29,7 @@ async def attempts(ticket, needs, random, outcomes):
             if random.random() < 0.2:  # A second lease at once, as a split request has.
                 with await ticket.acquire(needs):
                     await turns(random)
-            lease.outcome = random.choice([*Outcome, *[Outcome.SERVED] * 4])
+            lease.outcome = random.choice([*Outcome, *[Outcome.SERVED] * 8])
             if needs.prompt.stream and lease.outcome is Outcome.SERVED:
                 lease.first_token()
             outcomes.append(lease.outcome)

@@ -1,4 +1,5 @@
 import asyncio
+import socket
 
 import pytest
 
@@ -183,3 +184,23 @@ async def test_a_background_loop_that_raises_is_logged_and_started_again(monkeyp
 
     assert await background.keep_running(loop) == 1
     assert "ZeroDivisionError" in caplog.text
+
+
+async def test_one_502_from_the_only_backends_probe_costs_no_request(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend], health_interval=600)
+    backend.pages["/health"] = fail(502)
+    await proxy.core.fleet.prober.probe_soon(proxy.core.fleet.by_name[backend.url])
+    assert (state(proxy, backend), await proxy.where()) == (State.SILENT, backend.url)
+
+
+async def test_a_request_sits_out_a_full_accept_queue_on_the_only_backend(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend], health_interval=600, connect_timeout=0.5)
+    backend.stop()
+    full = socket.create_server((backend.host, backend.port), backlog=0, reuse_port=True)
+    with full, socket.create_connection(full.getsockname()):
+        call = proxy.begin()
+        await until(lambda: state(proxy, backend) is State.SILENT)
+        await backend.start()
+    assert (await call).status == 200

@@ -6,9 +6,9 @@ import itertools
 import aiohttp
 import pytest
 
-from lbproxy.fleet import health
+from lbproxy.fleet import health, stalls
 from tests.support.backend import DONE, TOKEN, answer, hold
-from tests.support.lab import chat, until
+from tests.support.lab import PATIENCE, chat, until
 
 STREAM = chat(stream=True)
 STILL = "vllm:generation_tokens_total 7\n"
@@ -23,7 +23,7 @@ async def probes(backend, count):
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_a_stall_moves_waiting_requests_and_cuts_begun_streams(lab, workers):
     frozen, spare = await lab.backend(behave=hold), await lab.backend(models=["not yet"])
-    proxy = await lab.process([frozen, spare], stall_timeout=1.5, workers=workers)
+    proxy = await lab.process([frozen, spare], stall_timeout=1.5, workers=workers, resume="off")
     calls = []
     for body in (STREAM, STREAM, chat()):
         calls.append(proxy.begin(body))
@@ -109,4 +109,92 @@ async def test_an_engine_that_says_it_is_asleep_is_left_at_once_and_used_when_it
     assert (await call).headers["x-lbproxy-backend"] != sleeper.url
     assert await proxy.metric("backend_up", backend=sleeper.url) == 0
     sleeper.metrics = sleeper.metrics.replace("0.0", "1.0")
+    await proxy.reaches("backend_up", 2)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Shortens the fixed times, and leaves the stall timeout far beyond the test's patience."""
+    monkeypatch.setattr(stalls, "DOWN_SECONDS", 0.2)
+    monkeypatch.setattr(stalls, "FROZEN_SECONDS", 0.2)
+    monkeypatch.setattr(stalls, "MISSED_TOKENS", 1)
+    monkeypatch.setattr(stalls, "REPORT_SECONDS", 0.05)
+
+
+async def flow(request, response, count=10):
+    for _ in range(count):
+        request.chunks(TOKEN)
+        await response.content.readuntil(b"\n\n")
+
+
+async def begun(lab, proxy):
+    opening = asyncio.create_task(proxy.open(STREAM))
+    request = await lab.arrival()
+    request.open_stream(TOKEN)
+    response = await opening
+    await response.content.readuntil(b"\n\n")
+    await flow(request, response)
+    return request, response
+
+
+@pytest.mark.parametrize("removed", [False, True])
+async def test_a_call_does_not_outlive_its_backend(lab, quick, removed):
+    proxy = await lab.proxy(await lab.backends(2, behave=hold), stall_timeout=0)
+    call, gone = proxy.begin(), (await lab.arrival()).backend
+    if removed:
+        await proxy.core.fleet.remove(gone.url)
+    gone.refuse_new()
+    answer(await lab.arrival())
+    assert (await call).headers["x-lbproxy-backend"] != gone.url
+
+
+async def test_a_server_that_is_going_away_may_finish_what_it_still_sends(lab, quick):
+    backend = await lab.backend(behave=hold)
+    proxy = await lab.proxy([backend])
+    request, response = await begun(lab, proxy)
+    backend.refuse_new()
+    while await proxy.metric("backend_up"):
+        await flow(request, response)
+    await flow(request, response, 200)
+    request.end(DONE)
+    assert await response.read() == DONE
+
+
+async def test_a_frozen_engine_is_found_by_its_own_pace(lab, quick):
+    backend = await lab.backend(behave=hold)
+    backend.metrics = STILL
+    proxy = await lab.proxy([backend], resume="off")
+    _, response = await begun(lab, proxy)
+    async with asyncio.timeout(PATIENCE):
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.read()
+
+
+@pytest.mark.parametrize("excuse", ["prefill", "pause", "counters"])
+async def test_streams_that_stop_for_a_reason_are_no_stall(lab, quick, excuse):
+    backend, tokens = await lab.backend(behave=hold), itertools.count()
+    backend.metrics, is_paused = STILL, False
+    backend.pages["/is_paused"] = lambda read: read.reply(body={"is_paused": is_paused})
+    if excuse == "counters":
+        backend.pages["/metrics"] = lambda read: read.reply(
+            body=b"vllm:generation_tokens_total %d\n" % next(tokens)
+        )
+    proxy = await lab.proxy([backend], resume="off")
+    other = proxy.begin(chat("x" * (4_000_000 if excuse == "prefill" else 1), stream=True))
+    await lab.arrival()
+    request, response = await begun(lab, proxy)
+    is_paused = excuse == "pause"
+    await probes(backend, 20)
+    request.end(DONE)
+    assert await response.read() == DONE
+    other.cancel()
+
+
+async def test_an_engine_that_is_paused_directly_gets_no_new_requests(lab):
+    paused, other = await lab.backends(2)
+    paused.pages["/is_paused"] = lambda read: read.reply(body={"is_paused": True})
+    proxy = await lab.proxy([paused, other], strategy="round-robin")
+    await proxy.reaches("backend_up", 1)
+    assert {await proxy.where() for _ in range(4)} == {other.url}
+    paused.pages["/is_paused"] = lambda read: read.reply(body={"is_paused": False})
     await proxy.reaches("backend_up", 2)

@@ -47,7 +47,7 @@ async def test_each_event_is_passed_on_as_it_arrives(lab):
 )
 async def test_real_streams_pass_unchanged_however_they_are_split(lab, name, path, usage):
     backends, body = await lab.backends(2), recorded(name)
-    proxy = await lab.proxy(backends)
+    proxy = await lab.proxy(backends, resume="off" if "died" in name else "auto")
     steps = (1, 2, 3, 7, 100, len(body))
     for step in steps:
         for backend in backends:
@@ -107,7 +107,7 @@ def die_mid_event(first):
 
 async def test_a_cut_stream_ends_in_an_error_event_and_no_last_chunk(lab):
     backends = await lab.backends(2, behave=die_mid_event(TOKEN))
-    reader, _writer = await (await lab.proxy(backends)).raw(post(STREAM_BODY))
+    reader, _writer = await (await lab.proxy(backends, resume="off")).raw(post(STREAM_BODY))
     received = await reader.read()
     assert TOKEN in received
     assert received.endswith(b'"code": 502}}\n\n\r\n')

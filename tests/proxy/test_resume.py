@@ -159,6 +159,13 @@ async def test_each_kind_of_cut_is_resumed(lab, cut):
     assert await proxy.metric("output_tokens_total") == len(encode(TEXT)) + 1
 
 
+async def test_a_long_answer_is_resumed(lab):
+    writer = Writer(3000)
+    writer.text = "".join(f"{number} " for number in range(900))
+    proxy = await start(lab, writer, resume="exact")
+    assert seen((await proxy.post(STREAM | {"max_tokens": 9999})).body)["text"] == writer.text
+
+
 async def test_a_worker_resumes_and_so_does_the_only_backend(lab):
     proxy = await lab.process([await lab.backend(behave=Writer(5, 5))], workers=2)
     assert seen((await proxy.post(STREAM)).body)["text"] == TEXT

@@ -124,6 +124,13 @@ class Backend:
         for transport in list(self.connections):
             transport.abort()
 
+    def refuse_new(self):
+        """As vLLM does on SIGTERM: only connections with a request open stay."""
+        self._server.close()
+        busy = {request.transport for request in self.requests}
+        for transport in self.connections - busy:
+            transport.abort()
+
     def close(self):
         self.stop()
         self._reservation.close()

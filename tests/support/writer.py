@@ -26,7 +26,7 @@ def encode(text):
 
 
 def decode(ids):
-    return b"".join(list(_VOCABULARY)[each] for each in ids)
+    return b"".join(map(list(_VOCABULARY).__getitem__, ids))
 
 
 def render(body):

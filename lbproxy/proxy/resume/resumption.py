@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from itertools import chain
 
 import msgspec
 
@@ -87,7 +88,7 @@ class Resumption:
             transcript = Chunks(await self._request(), api is Api.CHAT, self._tape.hides_ids)
         if not self._tape.request:
             raise Unsafe
-        for count, data in enumerate(_DATA.finditer(tape), 1):
+        for count, data in enumerate(chain.from_iterable(map(_DATA.finditer, tape)), 1):
             if data[1].startswith(b"[DONE]"):
                 transcript.ended = True
             else:
