@@ -43,7 +43,7 @@ async def test_the_docs_and_the_alerts_name_the_real_metrics(lab):
     docs = (ROOT / "docs/monitoring.md").read_text()
     assert dict(re.findall(r"(?m)^\| `(lbproxy_\w+)` \| (\w+)", docs)) == kinds
     alerts = (ROOT / "config/prometheus/alerts.yml").read_text()
-    assert {name.removesuffix("_bucket") for name in re.findall(r"lbproxy_\w+", alerts)} <= {*kinds}
+    assert {*re.findall(r"(lbproxy_\w+?)(?:_bucket|_count)?\b", alerts)} <= {*kinds}
 
 
 def compose(folder, *profiles):
