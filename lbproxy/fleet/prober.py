@@ -121,8 +121,9 @@ class Prober:
     def _learn(self, member: Member, earlier: EngineStats, stats: EngineStats) -> None:
         tokens = (stats.prefill_tokens or 0) - (earlier.prefill_tokens or 0)
         seconds = (stats.prefill_seconds or 0) - (earlier.prefill_seconds or 0)
-        # vLLM books a failed transfer as a prefill of many minutes.
-        if tokens > 0 and seconds > 0 and stats.failed_transfers == earlier.failed_transfers:
+        # vLLM books a transfer as a prefill of almost no time, and a failed one as many minutes.
+        transfers = {(each.pulled_bytes, each.failed_transfers) for each in (earlier, stats)}
+        if tokens > 0 and seconds > 0 and len(transfers) == 1:
             member.backend.prefill.learn(tokens, seconds)
         if reading := stats.reading_since(earlier):
             self._scheduler_of(member.backend).read_cache(member.backend, reading)

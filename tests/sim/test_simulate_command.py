@@ -122,7 +122,9 @@ def test_a_chart_without_its_extra_says_what_to_install(command, monkeypatch):
 
 
 def test_long_prompts_beside_chats_suit_a_split_and_chats_alone_do_not(command, figures):
-    rows = figures("--workload mixed --backends 4 --requests 600 --prefill-backends auto")
+    rows = figures(
+        "--workload mixed --backends 4 --requests 900 --load 1.2 --prefill-backends auto"
+    )
     assert [row["prefill_backends"] for row in rows.values()] == [0, 1, 2, 3]
     unsplit, (best,) = rows["adaptive prefill=0"], [r for r in rows.values() if "recommended" in r]
     assert best["itl_p99"] < unsplit["itl_p99"] / 2

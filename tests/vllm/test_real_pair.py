@@ -14,6 +14,7 @@ import signal
 import time
 import uuid
 from itertools import product
+from urllib.request import urlopen
 
 import pytest
 
@@ -48,7 +49,9 @@ class RealPair:
     async def start(self, lab):
         self.prefiller, self.decoder = PAIR.split(",")
         sources = [f"{self.prefiller}?role=prefill", self.decoder]
-        self.proxy = await lab.proxy(sources, split_threshold=50, health_interval=2)
+        self.proxy = await lab.proxy(
+            sources, split_threshold=50, health_interval=2, log_level="warning"
+        )
         self.members = list(self.proxy.core.fleet.members.values())
         await until(lambda: all(member.cards for member in self.members))
         self._http, self._model = lab.http, next(iter(self.members[0].cards))
@@ -116,9 +119,17 @@ async def test_split_text_equals_unsplit_text(pair):
 async def test_a_client_that_leaves_between_the_legs_has_its_blocks_freed(pair, monkeypatch):
     names = ("nixl_num_kv_expired_reqs_total", "nixl_num_notifications_after_expiry_total")
     before = [await pair.metric(pair.prefiller, name) for name in names]
-    between_the_legs(monkeypatch, lambda: asyncio.current_task().cancel())
+
+    def leave():
+        with urlopen(f"{pair.prefiller}/metrics") as page:
+            usage.append(float(re.search(rb"\nvllm:kv_cache_usage_perc\S* (\S+)", page.read())[1]))
+        asyncio.current_task().cancel()
+
+    usage = []
+    between_the_legs(monkeypatch, leave)
     await asyncio.gather(pair.proxy.post(pair.body("chat", True)), return_exceptions=True)
     left = time.monotonic()
+    assert usage[0] > 0
 
     async def is_free():
         return not await pair.metric(pair.prefiller, "kv_cache_usage_perc")
