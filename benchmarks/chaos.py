@@ -1,11 +1,12 @@
 """Sends traffic while backends fail and clients misbehave, and checks the proxy's promises.
 
-Each round breaks two of three backends, in ways drawn from the seed, and mends them. At most one
-of the two hangs, since a request moves only once for a stall. Exits 1 if a promise is broken.
+Each round breaks two of three backends, in ways drawn from the seed, and mends them. Every answer's
+text is checked. Exits 1 if a promise is broken.
 """
 
 import argparse
 import asyncio
+import json
 import os
 import random
 import signal
@@ -21,9 +22,9 @@ CLIENTS = 48
 TOKEN_GAP = 0.002
 STALL_TIMEOUT = 1.0
 HANGS = ("frozen", "stopped")
-FAULTS = ("killed", "500", "503", "dropping", "dying", *HANGS)
+FAULTS = ("killed", "401", "404", "500", "503", "dropping", "dying", *HANGS)
 MAX_GROWTH_MIB = 10  # The allocator keeps and returns some 5 MiB as large answers come and go.
-ALLOWED = ("whole", "cut visibly", "client left")
+ALLOWED = ("whole", "client left")
 
 
 class Chaos:
@@ -41,10 +42,13 @@ class Chaos:
             while not await metric(proxy, "backend_up", urls([healthy])[0]):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
             deck = deck or rng.sample(FAULTS, len(FAULTS))  # Every fault soon has its turn.
-            faults = [deck.pop(), rng.choice([f for f in FAULTS if f not in HANGS])]
+            first = deck.pop()
+            faults = [first, rng.choice(HANGS if first in HANGS and rng.random() < 0.7 else FAULTS)]
+            hangs = sum(fault in HANGS for fault in faults)
+            self.faults["two hanging"] += hangs == 2
             for port, fault in zip(victims, faults, strict=True):
                 await self._inflict(port, fault)
-            await asyncio.sleep(rng.uniform(0.1, 2.5 if faults[0] in HANGS else 0.8))
+            await asyncio.sleep(rng.uniform(0.1, 0.8) + hangs * rng.uniform(0.5, 2) * STALL_TIMEOUT)
             await asyncio.gather(*map(self._mend, victims, faults))
             await asyncio.sleep(rng.uniform(0.1, 0.5))
 
@@ -69,11 +73,13 @@ class Chaos:
             self.unsent -= 1
             luck, stream = rng.random(), rng.random() < 0.7
             stalls = stream and luck < 0.001
-            tokens = standin.BURST if stalls else rng.randint(1, 8)
+            tokens = 2 * standin.BURST if stalls else rng.randint(1, 30)
+            seed = rng.randrange(10**6)
             text = b"%d " % rng.randrange(50) * 400 + rng.randbytes(500).hex().encode()
             ended = client.post(
-                b'{"model":"m","max_tokens":%d,"stream":%b,"messages":[{"role":"user","content":"%b"}]}'
-                % (tokens, b"true" if stream else b"false", text)
+                b'{"model":"m","max_tokens":%d,"seed":%d,' % (tokens, seed),
+                b'"stream":%b,' % (b"true" if stream else b"false"),
+                b'"messages":[{"role":"user","content":"%b"}]}' % text,
             )
             if stalls:
                 client.transport.pause_reading()
@@ -84,8 +90,8 @@ class Chaos:
                 self.endings["client left"] += 1
             else:
                 await asyncio.wait([ended], timeout=30)
-                expected = standin.EVENT * tokens + standin.DONE if stream else standin.ANSWER
-                self.endings[_judge(client.answer, expected) if ended.done() else "hung"] += 1
+                words = range(seed + 1, seed + 1 + tokens) if stream else None
+                self.endings[_judge(client.answer, words) if ended.done() else "hung"] += 1
                 if client.answer.whole:
                     continue
             client.transport.abort()
@@ -102,14 +108,20 @@ class Chaos:
         return quarters
 
 
-def _judge(answer: Answer, expected: bytes) -> str:
-    if answer.status == 200 and answer.whole and answer.body == expected:
-        return "whole"
-    if answer.status != 200 or not answer.body.startswith(standin.EVENT):
+def _judge(answer: Answer, words: range | None) -> str:
+    body = answer.body
+    if answer.status != 200:
         return f"failed before output ({answer.status})"
-    rest = answer.body.replace(standin.EVENT, b"")
-    ours = not answer.whole and rest.startswith(b'data: {"error"') and standin.DONE not in rest
-    return "cut visibly" if ours or rest == standin.DIED + standin.DONE else "cut unseen"
+    if words is None:
+        return "whole" if answer.whole and body == standin.ANSWER else "wrong"
+    if not (answer.whole and body.endswith(standin.DONE)) or b'"error"' in body:
+        return "cut"
+    events = b",".join(body.removesuffix(standin.DONE).split(b"data: ")[1:])
+    choices = [event["choices"][0] for event in json.loads(b"[%b]" % events)]
+    text = "".join(choice["delta"]["content"] for choice in choices)
+    reasons = [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
+    is_right = text == "".join(f" {word}" for word in words) and reasons == ["length"]
+    return "whole" if is_right else "wrong"
 
 
 async def run(seed: int, requests: int, workers: int) -> bool:
@@ -118,7 +130,11 @@ async def run(seed: int, requests: int, workers: int) -> bool:
         for port in chaos.ports:
             chaos.backends[port] = await start_standin([port], TOKEN_GAP)
         proxy, port = await start_lbproxy(
-            urls(chaos.ports), stall_timeout=STALL_TIMEOUT, health_interval=0.2, workers=workers
+            urls(chaos.ports),
+            stall_timeout=STALL_TIMEOUT,
+            health_interval=0.2,
+            workers=workers,
+            backend_api_key="k",
         )
         with proxy:
             descriptors_before = proxy.descriptors()
@@ -133,14 +149,16 @@ async def run(seed: int, requests: int, workers: int) -> bool:
                 for name in ("backend_inflight", "backend_pending_tokens", "queue_depth")
             }
             descriptors, retries = proxy.descriptors(), await metric(port, "retries_total")
+            resumed = await metric(port, "resumes_total", "resumed")
     finally:
         for backend in chaos.backends.values():
             backend.kill()
-    print(f"faults: {dict(chaos.faults)}\nrequests: {dict(chaos.endings)}\nretries: {retries:.0f}")
+    print(f"faults: {dict(chaos.faults)}\nrequests: {dict(chaos.endings)}")
+    print(f"retries: {retries:.0f}, of which resumed streams: {resumed:.0f}")
     print(f"counts at the end: {counts}\ndescriptors: {descriptors_before} -> {descriptors}")
     print("MiB by quarter:", *(f"{mib:.1f}" for mib in memory))
     promises = {
-        "no request failed before output, hung or was cut unseen": set(chaos.endings) <= {*ALLOWED},
+        "every answer is whole and right": set(chaos.endings) <= {*ALLOWED},
         "every count is 0": not any(counts.values()),
         # Each backend may have a connection for its probes and another for its reads.
         "descriptors are flat": descriptors <= descriptors_before + 2 * len(chaos.ports),

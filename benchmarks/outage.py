@@ -1,88 +1,97 @@
-"""Breaks one of your real vLLM servers under steady traffic, and reports what clients saw.
+"""Breaks one of your real vLLM servers in mid-answer, and reports what the `openai` client saw.
 
     python -m benchmarks.outage http://127.0.0.1:8001 http://127.0.0.1:8002 --model NAME \\
-        --fault 'kill -9 1234' --mend './start-vllm 8002'
+        --fault 'kill -9 1234'
 
-The commands must act on the last server. LBPROXY_STALL_TIMEOUT is set by --stall-timeout.
+The command must act on the last server. One proxy runs for each of `auto` and `exact`, with default
+settings. Each answer is compared with the uncut one, at temperature 0.
 """
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import time
-from collections import Counter
+from typing import Any
 
+import openai
 import uvloop
 
-from benchmarks.client import Client, get, metric
+from benchmarks.client import Client, metric
 from benchmarks.processes import start_lbproxy
 
-CLIENTS = 4
-TOKENS = 16
-WARM_UP_SECONDS = 10
+TOKENS = 48
+CUT_AFTER = 12
+QUESTIONS = (
+    "List three facts about the sky, with a heading.",
+    "Write a Python function that adds two numbers.",
+    "Repeat this line five times: 🙂🚀🌍",
+    "Tell a short story about a fox.",
+)
 
 
-class Traffic:
-    def __init__(self, proxy: int, model: str) -> None:
-        self._proxy, self._model, self._numbers = proxy, model, itertools.count()
-        self.endings, self.slowest, self.running = Counter[str](), 0.0, True
+class Answer:
+    def __init__(self, question: str) -> None:
+        self.question, self.text, self.reason = question, "", None
+        self.arrivals: list[float] = []
+        self.under_way = asyncio.Event()
 
-    async def send(self) -> None:
-        while self.running:
-            messages = [{"role": "user", "content": f"Count up from {next(self._numbers)}."}]
-            body = {"model": self._model, "messages": messages, "stream": True}
-            body |= {"max_tokens": TOKENS, "ignore_eos": True}
-            client, started = await Client.connect(self._proxy), time.monotonic()
-            answer = await client.post(json.dumps(body).encode())
-            client.transport.close()
-            if answer.whole and b'"finish_reason":"length"' in answer.body:
-                self.endings["whole"] += 1
-                self.slowest = max(self.slowest, time.monotonic() - started)
-            elif b'"finish_reason":"abort"' in answer.body:
-                self.endings["aborted by vLLM"] += 1
-            else:
-                self.endings["cut after output" if b'"choices"' in answer.body else "failed"] += 1
-            await asyncio.sleep(0.1)
+    async def fetch(self, url: str, model: str) -> "Answer":
+        options: dict[str, Any] = {"max_tokens": TOKENS, "temperature": 0, "stream": True}
+        options["extra_body"] = {"min_tokens": TOKENS}
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x", max_retries=0) as client:
+            messages = [{"role": "user", "content": self.question}]
+            with contextlib.suppress(openai.APIError):
+                create = client.chat.completions.create
+                async for chunk in await create(model=model, messages=messages, **options):
+                    self.text += chunk.choices[0].delta.content or ""
+                    self.reason = chunk.choices[0].finish_reason
+                    self.arrivals.append(time.monotonic())
+                    if len(self.arrivals) == CUT_AFTER:
+                        self.under_way.set()
+        self.under_way.set()
+        return self
 
-
-async def seconds_until(proxy: int, backend: str, states: tuple[str, ...]) -> float:
-    started = time.monotonic()
-    async with asyncio.timeout(600):
-        while True:
-            members = json.loads((await get(proxy, "/admin/status")).body)["backends"]
-            if next(each["state"] for each in members if each["url"] == backend) in states:
-                return time.monotonic() - started
-            await asyncio.sleep(0.05)
+    @property
+    def gap(self) -> float:
+        return max(later - earlier for earlier, later in itertools.pairwise(self.arrivals))
 
 
-async def shell(command: str) -> None:
-    if await (await asyncio.create_subprocess_shell(command)).wait():
-        raise SystemExit(f"{command!r} failed")
+async def admin(port: int, action: str, url: str) -> None:
+    client = await Client.connect(port)
+    await client.post(json.dumps({"url": url}).encode(), path=f"/admin/{action}")
+    client.transport.close()
 
 
-async def run(servers: list[str], model: str, fault: str, mend: str, stall_timeout: float) -> None:
-    process, proxy = await start_lbproxy(servers, stall_timeout=stall_timeout)
-    with process:
-        traffic, victim = Traffic(proxy, model), servers[-1]
-        clients = asyncio.gather(*(traffic.send() for _ in range(CLIENTS)))
-        await asyncio.sleep(WARM_UP_SECONDS)
-        usual = traffic.slowest
-        while not await metric(proxy, "backend_inflight", victim):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        await shell(fault)
-        out = await seconds_until(proxy, victim, ("down", "ejected", "stalled", "asleep"))
-        await asyncio.sleep(stall_timeout + 5)
-        await shell(mend)
-        back = await seconds_until(proxy, victim, ("up", "trial"))
-        await seconds_until(proxy, victim, ("up",))
-        traffic.running = False
-        await clients
-        print(
-            f"requests: {dict(traffic.endings)}, moved: {await metric(proxy, 'retries_total'):.0f}"
-        )
-        print(f"out of use after {out:.1f} s, in use again {back:.1f} s after the mend command")
-        print(f"slowest whole answer: {traffic.slowest:.1f} s, against {usual:.1f} s before")
+async def run(servers: list[str], model: str, fault: str) -> None:
+    *others, victim = servers
+    uncut = await asyncio.gather(*(Answer(each).fetch(victim, model) for each in QUESTIONS))
+    answers = {mode: [Answer(each) for each in QUESTIONS] for mode in ("auto", "exact")}
+    with contextlib.ExitStack() as stack:
+        ports = {}
+        for mode in answers:  # The others join once the answers have begun on the victim.
+            process, ports[mode] = await start_lbproxy([victim], resume=mode, admin_key="none")
+            stack.enter_context(process)
+        everyone = [(ports[mode], answer) for mode in answers for answer in answers[mode]]
+        fetching = asyncio.gather(*(a.fetch(f"http://127.0.0.1:{p}", model) for p, a in everyone))
+        for _, answer in everyone:
+            await answer.under_way.wait()
+        for port, url in itertools.product(ports.values(), others):
+            await admin(port, "add", url)
+        if await (await asyncio.create_subprocess_shell(fault)).wait():
+            raise SystemExit(f"{fault!r} failed")
+        await fetching
+        for mode, cut in answers.items():
+            resumed = await metric(ports[mode], "resumes_total", "resumed")
+            whole = sum(answer.reason == "length" for answer in cut)
+            equal = sum(a.text == b.text for a, b in zip(cut, uncut, strict=True))
+            gap = max(answer.gap for answer in cut)
+            print(
+                f"{mode}: of {len(cut)}, {resumed:.0f} resumed, {whole} whole, {equal} equal;",
+                end="",
+            )
+            print(f" longest gap {gap:.1f} s, against {max(a.gap for a in uncut):.1f} s uncut")
 
 
 if __name__ == "__main__":
@@ -92,6 +101,4 @@ if __name__ == "__main__":
     parser.add_argument("servers", nargs="+")
     parser.add_argument("--model", required=True)
     parser.add_argument("--fault", required=True, help="a shell command")
-    parser.add_argument("--mend", required=True, help="a shell command")
-    parser.add_argument("--stall-timeout", type=float, default=10)
     uvloop.run(run(**vars(parser.parse_args())))

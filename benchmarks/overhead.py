@@ -12,9 +12,11 @@ import json
 import os
 import random
 import shutil
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from pathlib import Path
 from statistics import median
 
 import uvloop
@@ -27,6 +29,16 @@ PEER_COMMANDS = {
     "smg": "smg launch --disable-tokenizer-autoload --max-concurrent-requests 0 --log-level warn",
     "vllm-router": "vllm-router --worker-startup-check-interval 1 --log-level error",
 }
+HAPROXY = """
+global
+  nbthread 1
+  maxconn 9000
+listen fleet
+  mode http
+  bind 127.0.0.1:{port}
+  balance leastconn
+  option http-no-delay
+"""
 CONNECTIONS = 32
 CONVERSATIONS = 64
 SECONDS = 2.0
@@ -46,6 +58,8 @@ async def proxy_before_standins(
     with await start_standin(ports, gap, _CORES[0]):
         if name == "lbproxy":
             process, port = await start_lbproxy(urls(ports), _CORES[-1], **settings)
+        elif name == "haproxy":
+            process, port = await start_haproxy(ports)
         else:
             port, metrics_port = free_ports(2)
             flags = (
@@ -58,6 +72,16 @@ async def proxy_before_standins(
             await asyncio.sleep(1)  # They answer before they have registered every backend.
         with process:
             yield process, port
+
+
+async def start_haproxy(backends: list[int]) -> tuple[Process, int]:
+    (port,) = free_ports(1)
+    servers = "".join(f"  server s{each} 127.0.0.1:{each}\n" for each in backends)
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "haproxy.cfg")).write_text(HAPROXY.format(port=port) + servers)
+        process = Process(["haproxy", "-f", str(config)], _CORES[-1])
+        await process.answers(port)
+    return process, port
 
 
 def conversation(seed: int, size: int, messages: int) -> bytes:
@@ -125,12 +149,41 @@ async def streams(name: str, count: int, gap: float) -> Figures:
         return figures
 
 
+async def answers(name: str, start: asyncio.Barrier | None = None, **settings: str) -> Figures:
+    """Whole answers of 300 events, 25 ms apart, to prompts of 32 KB."""
+    bodies = [conversation(seed, 32_000, 40) for seed in range(CONVERSATIONS)]
+
+    async def ask(client: Client, number: int, events: int) -> None:
+        await asyncio.sleep(number / 200)
+        end = b' %d"}],"stream":true,"max_tokens":%d}' % (next(_numbers), events)
+        answer = await client.post(bodies[number % CONVERSATIONS], end)
+        if answer.body.count(b" word") != events:
+            raise RuntimeError(f"{name} answered {answer.status}: {answer.body[:200]!r}")
+
+    async with proxy_before_standins(name, 0.025, **settings) as (process, port):
+        clients = [await Client.connect(port) for _ in range(100 if start else 300)]
+        for events in (1, 300):
+            if start:
+                await start.wait()
+            before = process.cpu_seconds()
+            await asyncio.gather(*(ask(each, n, events) for n, each in enumerate(clients)))
+        return {"CPU µs": (process.cpu_seconds() - before) * 1e6 / len(clients)}
+
+
+async def resume_modes() -> dict[str, Figures]:
+    """All at once on the one core, so that they meet the same drift."""
+    modes, start = ("off", "auto", "exact"), asyncio.Barrier(3)
+    figures = await asyncio.gather(*(answers("lbproxy", start, resume=mode) for mode in modes))
+    return dict(zip(modes, figures, strict=True))
+
+
 COMPARISON = {
     "1 KB request": lambda name: requests(name, 1000),
     "32 KB request": lambda name: requests(name, 32_000, 40),
     "400 KB request": lambda name: requests(name, 400_000),
     "event, 1,000 streams": lambda name: streams(name, 1000, 0.04),
     "event, 5,000 streams": lambda name: streams(name, 5000, 1),
+    "whole answer": answers,
 }
 GROWTH = {
     "400 KB request": lambda name: requests(name, 400_000),
@@ -151,9 +204,16 @@ def main() -> None:
         "--growth", action="store_true", help="lbproxy alone: ten times the job, and two workers"
     )
     parser.add_argument("--only", default="", help="run the workloads whose names hold this")
+    parser.add_argument("--resume", action="store_true", help="a whole answer in each RESUME mode")
     args = parser.parse_args()
-    names = ["lbproxy", *(() if args.growth else filter(shutil.which, PEER_COMMANDS))]
+    names = ["lbproxy", *(() if args.growth else filter(shutil.which, [*PEER_COMMANDS, "haproxy"]))]
     os.sched_setaffinity(0, _CORES[:1])
+    if args.resume:
+        rounds = [uvloop.run(resume_modes()) for _ in range(args.repeats)]
+        for mode in rounds[0]:
+            ratios = [each[mode]["CPU µs"] / each["off"]["CPU µs"] for each in rounds]
+            print(f"{mode:6}{median(ratios):6.3f} of off; runs:", *(f"{r:.3f}" for r in ratios))
+        return
     for workload, measure in (GROWTH if args.growth else COMPARISON).items():
         if args.only not in workload:
             continue

@@ -1,6 +1,7 @@
 """A backend that costs next to nothing: `python -m benchmarks.standin TOKEN_GAP PORT...`.
 
 It answers with `max_tokens` events, one every TOKEN_GAP seconds. `GET /mode/NAME` makes it fail.
+Given a `seed`, its words count up from there, or from the last one of a message that it continues.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ EVENT = (
     b'"model":"m","choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
     b'"finish_reason":null}]}\n\n'
 )
+LAST = EVENT.replace(b" word", b"").replace(b"null}", b'"length"}')
 DONE = b"data: [DONE]\n\n"
 DIED = b'data: {"error":{"message":"The engine died.","code":500}}\n\n'
 ANSWER = (
@@ -23,7 +25,7 @@ ANSWER = (
     b'"choices":[{"index":0,"message":{"role":"assistant","content":"%b"},"finish_reason":"stop"}],'
     b'"usage":{"prompt_tokens":250,"completion_tokens":50,"total_tokens":300}}' % (b"words " * 50)
 )
-BURST = 20_000  # Asked for this many events, it sends them at once, to outrun a slow client.
+BURST = 10_000  # Asked for so many events or more, it sends them at once, to outrun a slow client.
 _FILLER = b'vllm:request_latency_seconds_bucket{engine="0",le="0.5",model_name="m"} 1.0\n' * 1000
 _METRICS = (
     b'vllm:cache_config_info{block_size="16",num_gpu_blocks="25000"} 1\n'
@@ -34,6 +36,14 @@ _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 )
 _MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
+_SEED = re.compile(rb'"seed":(\d+)')
+_LAST_WORD = re.compile(rb'(\d+)"}\],"continue_final_message":true')
+_REFUSALS = {
+    "401": b"Unauthorized",
+    "404": b"The model does not exist.",
+    "500": b"No.",
+    "503": b"No.",
+}
 
 
 class Engine:
@@ -83,7 +93,8 @@ class Connection(asyncio.Protocol):
         url, body, engine = self._url, b"".join(self._parts), self._engine
         self._url, self._parts = b"", []
         if url.endswith(b"/completions"):
-            self._generate(body[:2000] + body[-2000:])  # Its options are at one end or the other.
+            # Its options are at one end or the other.
+            self._generate(body[:2000] + body[-2000:], len(body) // 4)
         elif url.startswith(b"/mode/"):
             engine.mode = url[6:].decode()
             self._reply(200, b"")
@@ -93,14 +104,20 @@ class Connection(asyncio.Protocol):
             page = {b"/health": b"", b"/v1/models": _MODELS}.get(url)
             self._reply(404 if page is None else 200, page or b"")
 
-    def _generate(self, ends: bytes) -> None:
-        mode, limit = self._engine.mode, _MAX_TOKENS.search(ends)
+    def _generate(self, ends: bytes, prompt_tokens: int) -> None:
+        mode, limit, seed = self._engine.mode, _MAX_TOKENS.search(ends), _SEED.search(ends)
         self._left, self._stream = int(limit[1]) if limit else 1, b'"stream":true' in ends
-        if mode in ("500", "503"):
-            self._reply(int(mode), b'{"error":{"message":"No."}}')
+        self._word = int((_LAST_WORD.search(ends) or seed)[1]) if seed else None
+        self._event = EVENT
+        if mode in _REFUSALS:
+            self._reply(int(mode), b'{"error":{"message":"%b"}}' % _REFUSALS[mode])
             return
         if self._stream:
             self._transport.write(_STREAM_HEAD)
+        if b'"return_token_ids":true' in ends:
+            self._event = EVENT.replace(b"null}", b'null,"token_ids":[12345]}')
+            ids = b'data: {"choices":[],"prompt_token_ids":[%b1]}\n\n' % (b"12345," * prompt_tokens)
+            self._transport.write(b"%x\r\n%b\r\n" % (len(ids), ids))
         self._slot.add(self)
         if mode != "frozen" and not self._stream:
             self.step()
@@ -113,14 +130,23 @@ class Connection(asyncio.Protocol):
         elif not self._stream:
             self._reply(*((500, DIED[6:]) if mode == "dying" else (200, ANSWER)))
         else:
-            count = self._left if self._left == BURST else 1
-            self._left -= count
-            data = DIED if mode == "dying" else EVENT * count
+            data = (
+                DIED if mode == "dying" else self._events(self._left if self._left >= BURST else 1)
+            )
             if self._left and mode != "dying":
                 self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
                 return
-            self._transport.write(b"%x\r\n%b%b\r\n0\r\n\r\n" % (len(data + DONE), data, DONE))
+            data += DONE if mode == "dying" else LAST + DONE
+            self._transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data))
         self._slot.discard(self)
+
+    def _events(self, count: int) -> bytes:
+        self._left -= count
+        if self._word is None:
+            return self._event * count
+        self._word += count
+        words = range(self._word - count + 1, self._word + 1)
+        return b"".join(EVENT.replace(b"word", b"%d" % word) for word in words)
 
     def _reply(self, status: int, body: bytes) -> None:
         head = (

@@ -80,7 +80,7 @@ async def message(proxy, **options):
     async with proxy.anthropic.messages.stream(extra_body={"temperature": 0}, **options) as stream:
         final = await stream.get_final_message()
     usage = final.usage
-    prompt = usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+    prompt = sum(count or 0 for name, count in usage if name.endswith("input_tokens"))
     return "".join(b.text for b in final.content), final.stop_reason, prompt, usage.output_tokens
 
 
