@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.backend import TOKEN, answer, hold, recorded, replay
 from tests.support.lab import chat, until
+from tests.support.writer import Writer
 
 A, B = {"x-api-key": "one"}, {"x-api-key": "two"}
 
@@ -162,3 +163,15 @@ async def test_a_stream_that_breaks_pays_for_its_output_and_an_error_for_nothing
     backend.requests[1].drop()
     await proxy.reaches("broken_answers_total", 1, model="m")
     assert await usage(proxy) == [1, 100, 3, 103]
+
+
+@pytest.mark.parametrize("reported", [True, False])
+async def test_a_resumed_stream_is_billed_as_an_uncut_one(lab, start, reported):
+    proxy = await start(await lab.backends(2, behave=(writer := Writer())))
+    body = chat(stream=True, stream_options={"include_usage": reported})
+    await proxy.where(body, headers=A)
+    uncut, writer.cuts = await usage(proxy), [5]
+    await proxy.where(body, headers=A)
+    assert await proxy.metric("resumes_total", outcome="resumed") == 1
+    assert await usage(proxy) == pytest.approx([2 * each for each in uncut], abs=not reported)
+    assert await proxy.metric("billed_requests_total") == 2
