@@ -19,6 +19,7 @@ from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.server import Condition, SimulatedServer
 
 BACKENDS = 4
+READERS = 3
 # Small enough for a few dozen agents to fill, and slow enough to be killed in mid-answer.
 _ENGINE = EngineSpec(cache_tokens=100_000, slowdown=2.5)
 
@@ -29,12 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run just one simulated backend on the host and port, to put a proxy before",
     )
+    parser.add_argument(
+        "--split",
+        action="store_true",
+        help="make one backend a prefill backend, and add readers of long documents",
+    )
     add_setting_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     settings = start_with_settings(args, needs_backends=False)
-    uvloop.run(_backend(settings) if args.backend_only else _demo(settings))
+    uvloop.run(_backend(settings) if args.backend_only else _demo(settings, args.split))
     return 0
 
 
@@ -49,12 +55,14 @@ async def _backend(settings: Settings) -> None:
     await server.become(Condition.KILLED)
 
 
-async def _demo(settings: Settings) -> None:
+async def _demo(settings: Settings, split: bool) -> None:
     servers = [SimulatedServer(_ENGINE) for _ in range(BACKENDS)]
     for server in servers:
         await server.become(Condition.RUNNING)
+    sources = [f"127.0.0.1:{server.port}" for server in servers]
+    sources[-1] += "?role=prefill" if split else ""
     changes: dict[str, object] = {
-        "backends": tuple(parse_target(f"127.0.0.1:{server.port}") for server in servers),
+        "backends": tuple(map(parse_target, sources)),
         "drain_timeout": min(settings.drain_timeout, 2),
     }
     if "health_interval" not in settings.model_fields_set:  # Nobody should wait to see an effect.
@@ -71,7 +79,7 @@ async def _demo(settings: Settings) -> None:
     def on_listening(url: str) -> None:
         url = url.replace("//0.0.0.0", "//127.0.0.1")
         print(_instructions(url, needs_key=key is not None), flush=True)
-        clients.start(url)
+        clients.start(url, readers=READERS if split else 0)
 
     try:
         await serve(settings, on_listening, notice=0, core=core)

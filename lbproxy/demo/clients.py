@@ -38,9 +38,10 @@ class Clients:
             self._finished.popleft()
         return sum(tokens for _, tokens in self._finished) / _RATE_SECONDS
 
-    def start(self, url: str) -> None:
+    def start(self, url: str, readers: int) -> None:
         self._url = url
         self._people = [self._client(self._person) for _ in range(PEOPLE)]
+        self._people += [self._client(self._reader) for _ in range(readers)]
 
     def set_agents(self, count: int) -> None:
         while len(self._agents) > count:
@@ -72,6 +73,12 @@ class Clients:
                 messages = [{"role": "system", "content": system}]
             await self._turn(http, messages, random.randint(50, 300), random.randint(100, 300))
             await asyncio.sleep(random.uniform(0.2, 1))
+
+    async def _reader(self, http: aiohttp.ClientSession) -> None:
+        """One long document after another, each new to every cache."""
+        while True:
+            await self._turn(http, [], random.randint(5000, 12_000), random.randint(50, 150))
+            await asyncio.sleep(random.uniform(0.5, 2))
 
     async def _agent(self, http: aiohttp.ClientSession) -> None:
         """A long context, sent again with a tool's result after every short answer."""

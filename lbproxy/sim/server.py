@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from lbproxy.proxy.decode import decode_object
 from lbproxy.routing.describe import describe
+from lbproxy.sim.connector import Connector
 from lbproxy.sim.engine import Engine, EngineSpec, Sequence
 
 MODEL = "demo"
@@ -70,7 +71,7 @@ class _Process:
     def __init__(self, spec: EngineSpec, thawed: asyncio.Event) -> None:
         self._stepped, self._thawed = asyncio.Event(), thawed
         self._engine = Engine(asyncio.get_running_loop(), spec, self._wake_requests)
-        self._started = time.time()
+        self._connector, self._started = Connector(self._engine, thawed), time.time()
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=64 << 20, middlewares=[self._unless_frozen])
@@ -80,6 +81,7 @@ class _Process:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
+        app.on_cleanup.append(self._connector.die)
         return app
 
     @web.middleware
@@ -98,13 +100,22 @@ class _Process:
         if not fields.get(needed := "messages" if chat else "prompt"):
             return _error(400, "BadRequestError", f"The body must be JSON with `{needed}`.")
         prompt = describe(fields, prefix_chars=0)
+        transfer = given if isinstance(given := fields.get("kv_transfer_params"), dict) else {}
         if prompt.model not in (MODEL, None):
+            self._connector.free(transfer)
             return _error(404, "NotFoundError", f"The model `{prompt.model}` does not exist.")
         start = _answered_so_far(fields)
         sequence = Sequence(prompt, prompt.max_tokens or 2 * len(_WORDS) - start)
         if prompt.tokens + sequence.output_tokens > MAX_MODEL_LEN:
             limit = f"This model's maximum context length is {MAX_MODEL_LEN} tokens."
             return _error(400, "BadRequestError", limit)
+        handle = None
+        if transfer.get("do_remote_decode"):
+            sequence, handle = self._connector.leg(prompt)
+        elif transfer.get("do_remote_prefill") and not await self._connector.pull(
+            transfer, sequence
+        ):
+            return _error(500, "InternalServerError", "Internal server error")
         reply = _Reply(sequence, chat, start)
         self._engine.submit(sequence)
         try:
@@ -114,7 +125,7 @@ class _Process:
                 return await self._stream(request, sequence, reply, with_usage)
             while not sequence.over:
                 await self._stepped.wait()
-            return web.json_response(reply.whole())
+            return web.json_response(reply.whole() | {"kv_transfer_params": handle})
         finally:
             self._engine.abort(sequence)
 
@@ -167,6 +178,8 @@ class _Process:
             ("vllm:prefix_cache_queries_total", model, engine.prompt_tokens),
             ("vllm:prefix_cache_hits_total", model, engine.cached_tokens),
         ]
+        if pulled := self._connector.pulled_bytes:
+            samples.append(("vllm:nixl_bytes_transferred_sum", model, pulled))
         lines = []
         for name, labels, value in samples:
             kind = "counter" if name.endswith("_total") else "gauge"

@@ -25,14 +25,17 @@ class Links:
         self._clock, self._token_seconds = clock, TOKEN_BYTES * 8 / (gigabits * 1e9)
         self._free_at: dict[Engine, float] = {}
 
-    def pull(self, decoder: Engine, sequence: Sequence) -> None:
-        """Submit the sequence once its blocks have arrived."""
-        prompt, now = sequence.prompt, self._clock.time()
+    def reserve(self, decoder: Engine, prompt: Prompt) -> float:
+        """Return the seconds until the blocks that the decoder lacks have arrived."""
+        now = self._clock.time()
         start = max(now + HANDOVER_SECONDS, self._free_at.get(decoder, 0))
         lacking = prompt.tokens - decoder.cache.held(prompt)
-        self._free_at[decoder] = end = start + lacking * self._token_seconds
-        sequence.is_pulled = True
-        self._clock.call_later(end - now, partial(decoder.submit, sequence))
+        self._free_at[decoder] = start + lacking * self._token_seconds
+        return self._free_at[decoder] - now
+
+    def pull(self, decoder: Engine, sequence: Sequence) -> None:
+        sequence.is_pulled, seconds = True, self.reserve(decoder, sequence.prompt)
+        self._clock.call_later(seconds, partial(decoder.submit, sequence))
 
 
 class Leg(Sequence):

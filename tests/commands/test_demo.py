@@ -8,7 +8,7 @@ import pytest
 
 from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.server import Condition, SimulatedServer, answer_text
-from tests.support.lab import CHAT, chat
+from tests.support.lab import CHAT, chat, until
 from tests.support.status import status_of
 
 
@@ -87,3 +87,13 @@ async def test_a_real_proxy_has_no_demo_route(lab):
     proxy = await lab.proxy([await lab.backend()], admin_key="key")
     response = await proxy.post({"agents": 1}, "/admin/demo", headers={"x-api-key": "key"})
     assert response.status == 404
+
+
+async def test_the_split_demo_splits_and_outlives_its_prefill_backend(lab):
+    demo = await lab.process([], command=["demo", "--split"])
+    (prefiller,) = [b["url"] for b in (await status_of(demo))["backends"] if b["role"] == "prefill"]
+    document = chat("A long document. " * 600, model="demo", max_tokens=1)
+    await until(lambda: demo.metric("splits_total", outcome="split"))
+    state = json.loads((await demo.post({"backends": {prefiller: "killed"}}, "/admin/demo")).body)
+    assert await demo.where(document) != prefiller
+    assert state["answers"]["broken"] == 0

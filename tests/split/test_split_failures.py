@@ -11,6 +11,7 @@ from lbproxy.fleet.pages import parse_metrics
 from tests.support.backend import fail, hold, recorded
 from tests.support.lab import CHAT, chat, until
 from tests.support.pair import APIS, handle_of, long_body
+from tests.support.writer import TEXT, Writer, events_of
 
 PREFILL_HEADER = "x-lbproxy-prefill-backend"
 
@@ -177,6 +178,28 @@ async def test_a_long_answer_outlives_the_checks_on_its_prefill_backend(lab, pai
     await until(lambda: len(pair.prefillers[0].requests) > 4)
     pair.decode(pair.decoders[0].requests[0])
     assert PREFILL_HEADER in (await response).headers
+
+
+@pytest.mark.parametrize(("decoders", "mode"), [(2, "auto"), (2, "exact"), (1, "exact")])
+async def test_a_split_stream_is_resumed_without_its_handle(lab, pair, decoders, mode):
+    proxy = await pair.start(lab, decoders=decoders, resume=mode)
+    writer = Writer(6, cut=lambda request: (request.drop(), request.backend.stop()))
+
+    def write(request):
+        if (handle_of(request) or {}).get("do_remote_decode"):
+            return pair.prefill(request)
+        if pair.receive(request):
+            request.body = json.dumps(long_body(stream=True, return_token_ids=mode == "exact"))
+        return writer(request)
+
+    for backend in (*pair.prefillers, *pair.decoders):
+        backend.behave = write
+    response = await proxy.post(long_body(stream=True))
+    deltas = [chunk["choices"][0]["delta"] for chunk in events_of(response.body)]
+    assert "".join(delta["content"] for delta in deltas) == TEXT
+    assert (response.headers[PREFILL_HEADER], pair.received) == (pair.prefillers[0].url, {"h0": 1})
+    assert (writer.generations[-1].backend in pair.decoders) == (decoders > 1)
+    await proxy.reaches("resumes_total", 1, outcome="resumed")
 
 
 async def test_either_pool_alone_serves(lab, pair):
