@@ -12,6 +12,7 @@ MAY_IMPORT = {
     "core": ["routing", "upstream", "fleet"],
     "proxy": ["routing", "upstream", "fleet", "core", "settings", "background"],
     "observe": ["routing", "fleet", "core"],
+    "demo": ["routing", "sim"],
     "sim": ["routing", "proxy", "textfile"],
 }
 

@@ -62,6 +62,8 @@ class Outcomes:
     def finished(self, prompt: Prompt | None, record: Record) -> None:
         for outcome in record.resumes:
             self._now.resumes[outcome] += 1
+            if outcome == "resumed":
+                self._events.add("info", "An answer that was cut went on from where it stopped")
         if record.error is None and record.status < 400:
             self._now.served += prompt is not None  # A poll of the models proves nothing.
         elif not str(record.route).startswith("/admin/"):

@@ -149,8 +149,10 @@ class _Process:
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         fields = await decode_object(await request.read()) or {}
-        count = len(str(fields.get("prompt", "")).split())
-        return web.json_response({"count": count, "max_model_len": MAX_MODEL_LEN})
+        text = fields.get("prompt")
+        count = len(text.split()) if isinstance(text, str) else describe(fields, 0).tokens
+        answer = {"count": count, "max_model_len": MAX_MODEL_LEN, "tokens": [0] * count}
+        return web.json_response(answer)
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()

@@ -49,6 +49,8 @@ async def next_update(page):
 
 async def look(page, name, *, whole=True):
     """Nothing may stick out sideways, and text must stand out from its ground in both schemes."""
+    if whole:
+        await page.evaluate("scrollTo(0, 0)")
     for scheme in ("dark", "light"):
         await page.emulate_media(color_scheme=scheme)
         assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")

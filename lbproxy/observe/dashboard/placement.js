@@ -35,7 +35,7 @@ export function renderRing(status) {
     }, el("title", {}, name))),
     el("text", { style: "font-size:28px;fill:var(--text)" },
       share ? `≈${percent(share)}` : number(backends.filter(backend => backend.role !== "prefill").length)),
-    el("text", { y: 20 }, share ? "of the keys" : "members"));
+    el("text", { y: 20 }, share ? "of the keys" : "on the ring"));
 }
 
 export function shareBars(counts, meanings, faults = []) {

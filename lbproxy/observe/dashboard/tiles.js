@@ -30,7 +30,7 @@ export function renderTiles(status) {
       `${number(sum(backends.map(backend => backend.load)))} open, ${number(waitingInAll(status))} waiting`),
     trend("Mean TTFT", "ttft", "of streams"),
     trend("Cache hits", "cache", "of prompt tokens"),
-    tile("Backends serving", `${number(serving)} of ${number(backends.length)}`,
+    tile("Backends serving", el("span", {}, number(serving), small(` of ${number(backends.length)}`)),
       drained ? `${number(drained)} drained` : count(new Set(backends.flatMap(b => b.models ?? [])).size, "model"),
       null, !serving && !backends.some(b => b.on_hold) ? "bad" : lost ? "warn" : null));
 }

@@ -23,9 +23,10 @@ export function renderVerdict(status) {
 function headline(status) {
   const { backends, outcomes } = status, { lately } = outcomes;
   const share = ending => lately[ending] / sum(Object.values(lately));
-  const unserved = unservedModels(status), troubled = backends.filter(isInTrouble).length;
+  const unserved = unservedModels(status), held = backends.filter(isHeld).length;
+  const troubled = backends.filter(isInTrouble).length - held;
   if (!backends.length) return ["bad", "The fleet has no backends"];
-  if (isPaused(backends)) {
+  if (held && !backends.some(backend => backend.up)) {
     return ["warn", `The fleet is paused; ${count(waitingInAll(status), "request")} waiting`];
   }
   if (!backends.some(backend => backend.up)) return ["bad", "No backend takes requests"];
@@ -39,6 +40,7 @@ function headline(status) {
 
   const [tone, activity] = activityOf(status);
   if (troubled) return ["warn", `${activity}; ${count(troubled, "backend")} in trouble`];
+  if (held) return ["warn", `${activity}; ${count(held, "backend")} paused`];
   if (longWaits(status).length) return ["warn", `${activity}; ${count(waitingInAll(status), "request")} waiting`];
   return [tone, activity];
 }
@@ -51,13 +53,13 @@ function activityOf({ backends, outcomes, history }) {
   return ["idle", open ? `${count(open, "request")} open, none answered lately` : "No traffic"];
 }
 
-const isPaused = backends => backends.some(b => b.on_hold) && !backends.some(b => b.up);
+const isHeld = backend => backend.on_hold && backend.condition.tone !== "bad";
 const dominates = (lately, ending) => lately[ending] >= Math.max(FEW_REQUESTS, lately.served);
 const longWaits = ({ queue }) => queue.lanes.filter(lane => lane.longest_wait >= LONG_WAIT_SECONDS);
 
 function unservedModels({ backends }) {
   const modelsOf = those => new Set(those.flatMap(backend => backend.models ?? []));
-  const served = modelsOf(backends.filter(backend => backend.up || backend.on_hold));
+  const served = modelsOf(backends.filter(backend => backend.up || isHeld(backend)));
   return [...modelsOf(backends)].filter(model => !served.has(model));
 }
 
