@@ -63,7 +63,7 @@ class Site:
                 status = 200 if all(result.succeeded for result in results.values()) else 502
                 return PageReply(msgspec.json.encode({"results": results}), status)
         url = await change_fleet(fleet, request.route.removeprefix("/admin/"), request.body)
-        return _json({"backend": url, "members": [*map(self._status.describe, fleet.at(url))]})
+        return _json({"backend": url, "members": self._status.describe(fleet.at(url))})
 
 
 def _json(value: object) -> PageReply:

@@ -25,7 +25,10 @@ def explain(fleet: Fleet, prompt: Prompt, strategy: str) -> dict[str, Any]:
     scheduler = fleet.splitter.scheduler_for(prompt.model)
     try:
         _check_model(fleet, prompt.model)
-        preview = scheduler.preview(prompt)
+        is_uneven = prompt.model in fleet.catalog.uneven
+        preview = scheduler.preview(
+            prompt, fleet.catalog.too_short_for(prompt) if is_uneven else ()
+        )
         if preview:
             candidates, choice = preview
             explanation["choice"], explanation["reason"] = choice.backend.name, choice.reason

@@ -73,8 +73,9 @@ class Status:
     def explain(self, prompt: Prompt) -> dict[str, Any]:
         return explain(self._fleet, prompt, self._strategy)
 
-    def describe(self, member: Member) -> dict[str, Any]:
-        return self._describe(member, self._outcomes.faults().get(member.name))
+    def describe(self, members: list[Member]) -> list[dict[str, Any]]:
+        faults = self._outcomes.faults()
+        return [self._describe(member, faults.get(member.name)) for member in members]
 
     def _describe(self, member: Member, faults: Counter[str] | None) -> dict[str, Any]:
         backend, stats = member.backend, member.stats

@@ -192,9 +192,11 @@ class Scheduler:
             self._dequeue(waiter, served=False)
             self._serve_queue()
 
-    def preview(self, prompt: Prompt) -> tuple[Candidates, Choice] | None:
+    def preview(
+        self, prompt: Prompt, tried: Collection[Backend] = ()
+    ) -> tuple[Candidates, Choice] | None:
         """The choice that `place` would make, with its scores. Changes nothing."""
-        group = self.placer.eligible(prompt.model, (), None)
+        group = self.placer.eligible(prompt.model, tried, None)
         if (candidates := self.placer.candidates(prompt, group)) is None:
             return None
         candidates.scores, strategy = {}, self.placer.strategy

@@ -1,4 +1,4 @@
-"""/admin/explain says what a real request would meet. Each test then sends one."""
+"""/admin/explain says what a real request would meet."""
 
 import json
 
@@ -18,9 +18,8 @@ async def test_a_refusal_is_the_real_one(lab, model):
     proxy = await lab.proxy([await lab.backend(), f"{down.url}?model=down"])
     refusal = (await explain(proxy, chat(model=model)))["refusal"]
     real = await proxy.post(chat(model=model))
-    assert (refusal["status"], refusal["message"]) == (
-        *(real.status, json.loads(real.body)["error"]["message"]),
-    )
+    assert refusal["status"] == real.status
+    assert refusal["message"] == json.loads(real.body)["error"]["message"]
 
 
 async def test_under_a_cap_it_goes_then_waits_then_is_refused(lab):
@@ -40,6 +39,13 @@ async def test_under_a_cap_it_goes_then_waits_then_is_refused(lab):
     assert (await explain(proxy, chat(priority=-1)))["wait"]["waiting"] == 1  # It would displace.
     for call in calls:
         call.cancel()
+
+
+async def test_a_backend_whose_context_is_too_short_is_no_candidate(lab):
+    short, long = [await lab.backend(models=[{"id": "m", "max_model_len": n}]) for n in (99, 9999)]
+    proxy, body = await lab.proxy([short, long]), chat("word " * 1000)
+    candidates = [each["backend"] for each in (await explain(proxy, body))["candidates"]]
+    assert candidates == [await proxy.where(body)] == [long.url]
 
 
 async def test_it_waits_out_an_outage_if_the_settings_say_so(lab):

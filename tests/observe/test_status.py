@@ -1,7 +1,6 @@
 """What /admin/status says of errors, events, waits, caches, tenants and aliases."""
 
 import asyncio
-import logging
 
 import pytest
 
@@ -23,15 +22,12 @@ async def test_errors_name_their_cause_backend_model_and_tenant_for_a_minute(lab
     status = await status_of(proxy)
     assert status["outcomes"]["minute"] == {"served": 1, "failed": 2, "refused": 1, "left": 0}
     failed, refused = status["outcomes"]["errors"]
-    assert (failed["code"], failed["status"], refused["code"]) == (
-        *("backend_error", 500, "model_not_found"),
-    )
-    assert [failed[kind]["most"] for kind in ("backends", "models", "tenants")] == [
-        *([[bad.url, 2]], [["n", 2]], [["batch", 2]]),
-    ]
-    assert [(b["failing"], b["faults"]) for b in status["backends"]] == [
-        *((False, {}), (True, {"error": 2})),
-    ]
+    assert (failed["code"], failed["status"]) == ("backend_error", 500)
+    assert (refused["code"], refused["status"]) == ("model_not_found", 404)
+    for kind, name in {"backends": bad.url, "models": "n", "tenants": "batch"}.items():
+        assert failed[kind] == {"count": 1, "most": [[name, 2]]}
+    assert [backend["failing"] for backend in status["backends"]] == [False, True]
+    assert [backend["faults"] for backend in status["backends"]] == [{}, {"error": 2}]
     for _ in range(12):
         assert (await end_step(proxy))["outcomes"]["lately"]["failed"] == 2
     status = await end_step(proxy)
@@ -69,8 +65,7 @@ def test_a_repeated_event_moves_up_and_pushes_nothing_out():
     assert [e.message for e in events.latest()] == [str(n) for n in reversed(range(MAX_EVENTS))]
 
 
-async def test_events_hold_what_the_log_level_keeps_off_stderr(lab, caplog):
-    caplog.set_level(logging.WARNING)
+async def test_events_hold_what_the_log_level_keeps_off_stderr(lab):
     backend = await lab.backend()
     proxy = await lab.process([], command=["demo"], admin_key="key", log_level="error")
     await proxy.post({"backend": backend.url}, "/admin/add", headers=ADMIN)
@@ -103,9 +98,9 @@ async def test_models_on_the_same_backends_are_one_pool_of_caches(lab):
     call = proxy.begin(chat("abcd" * 10_000, stream=True))
     await lab.arrival()
     status = await end_step(proxy)
-    assert [(pool["models"], pool["history"]) for pool in status["caches"]] == [
-        *((["lora", "m"], [[10_000, 20_000, 0]]), (["n"], [[0, 50_000, 0]])),
-    ]
+    fuller, emptier = status["caches"]
+    assert (fuller["models"], fuller["history"]) == (["lora", "m"], [[10_000, 20_000, 0]])
+    assert (emptier["models"], emptier["history"]) == (["n"], [[0, 50_000, 0]])
     assert status["backends"][0]["cache"]["history"] == [0.5]
 
     shared.models = ["m"]  # The pool's history outlives an adapter.

@@ -12,7 +12,7 @@ from tests.support.backend import answer, fail, hold
 from tests.support.lab import chat
 from tests.support.status import ADMIN, end_step, status_of, steps_end_on_demand  # noqa: F401
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.timeout(240)]
 
 
 async def drained(proxy):
@@ -212,8 +212,10 @@ async def test_the_keyboard_alone_unlocks_sorts_drains_and_explains(lab, page):
     await tab_to("button", f"Drain {second.url}")
     await keyboard.press("Enter")
     await expect(focused).to_have_accessible_name(f"Undrain {second.url}")
-    await next_update(page)  # By its state, the row would now be first.
-    await expect(page.locator("#backends tr")).to_contain_text([first.url, second.url])
+    late = await lab.backend(started=False)  # By their states, both would now come first.
+    await proxy.post({"backend": late.url}, "/admin/add", headers=ADMIN)
+    await expect(page.locator("#backends tr")).to_contain_text([first.url, second.url, late.url])
+    await expect(focused).to_have_accessible_name(f"Undrain {second.url}")
     await look(page, "keyboard", whole=False)
 
     await keyboard.press("Shift+Tab")

@@ -30,7 +30,7 @@ export function actionButton(label, attributes, act) {
 
 export function drainButton(backend, backends) {
   const label = backend.drained ? "Undrain" : "Drain", { url } = backend;
-  return actionButton(label, { class: "drain", "aria-label": `${label} ${backend.name}` }, async () => {
+  return actionButton(label, { "aria-label": `${label} ${backend.name}` }, async () => {
     const ranks = backends.filter(each => each.url === url);
     if (!backend.drained && !await mayDrain(url, ranks)) return null;
     await api(label.toLowerCase(), JSON.stringify({ backend: url }));

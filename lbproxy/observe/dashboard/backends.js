@@ -26,7 +26,7 @@ const SORT_KEYS = {
 };
 
 /** `rearrange` is for the user's own changes to the order, which apply at once. */
-export function renderBackends(status, rearrange = !rowsAreInUse() || !view.shown.length) {
+export function renderBackends(status, rearrange = !rowsAreInUse()) {
   view.status = status;
   view.shown = rearrange ? arranged(status.backends) : inPlace(status.backends);
   const { shown } = view, tops = { load: highest(shown.map(b => Math.max(b.load, b.bound ?? 0))) };
@@ -39,9 +39,11 @@ export function renderBackends(status, rearrange = !rowsAreInUse() || !view.show
     const text = status.backends.length ? "No backend matches." : "The fleet has no backends yet.";
     rows.push(el("tr", {}, el("td", { colspan: 8, class: "idle" }, text)));
   }
-  if (rows.length !== present.length || rows.some((each, i) => each !== present[i])) {
-    $("#backends").replaceChildren(...rows);
-  }
+  // A row that is put in again loses its focus, so those that can stay do.
+  const firstMoved = rows.findIndex((each, i) => each !== present[i]);
+  const staying = firstMoved < 0 ? rows.length : firstMoved;
+  present.slice(staying).forEach(each => each.remove());
+  $("#backends").append(...rows.slice(staying));
   for (const th of $("#columns").children) {
     th.ariaSort = th.textContent === view.sort ? "descending" : null;
   }
@@ -60,11 +62,12 @@ function arranged(backends) {
   return matching.sort((a, b) => keys.get(b) - keys.get(a)).slice(0, view.limit);
 }
 
-/** The same rows with their latest figures. One that has left keeps its place for now. */
+/** The same rows with their latest figures. One that has left keeps its place, and new ones go last. */
 function inPlace(backends) {
   const latest = new Map(backends.map(backend => [backend.name, backend]));
   const condition = { label: "removed", tone: "idle", reason: "" };
-  return view.shown.map(old => latest.get(old.name) ?? { ...old, condition, gone: true });
+  const kept = view.shown.map(old => latest.get(old.name) ?? { ...old, condition, gone: true });
+  return [...new Set([...kept, ...arranged(backends)])].slice(0, view.limit);
 }
 
 function backendRow(backend, tops) {

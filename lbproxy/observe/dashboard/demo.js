@@ -8,14 +8,16 @@ import { count, number } from "./format.js";
 const control = (label, attributes, change, done) => actionButton(label, attributes,
   () => api("demo", JSON.stringify(change)).then(() => done));
 
+/** Always both, so that neither the pointer nor the focus ends up on Drain. */
 export function demoButtons({ url }, { demo }) {
   const condition = demo?.backends[url];
-  const button = (label, to, done) =>
-    control(label, { "aria-label": `${label} ${url}` }, { backends: { [url]: to } }, `${done} ${url}.`);
-  if (!condition) return [];
-  return condition === "running"
-    ? [button("Kill", "killed", "Killed"), button("Freeze", "frozen", "Froze")]
-    : [button(condition === "killed" ? "Restart" : "Thaw", "running", "Brought back")];
+  const toggle = (harmed, harm, done, cure) => {
+    const [label, to, told] = condition === harmed ? [cure, "running", "Brought back"] : [harm, harmed, done];
+    const disabled = condition === "killed" && harmed === "frozen" ? "" : null;
+    return control(label, { "aria-label": `${label} ${url}`, disabled }, { backends: { [url]: to } }, `${told} ${url}.`);
+  };
+  return condition
+    ? [toggle("killed", "Kill", "Killed", "Restart"), toggle("frozen", "Freeze", "Froze", "Thaw")] : [];
 }
 
 export function renderDemo({ demo }) {

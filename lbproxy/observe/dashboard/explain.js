@@ -7,9 +7,10 @@ import { count, duration, number } from "./format.js";
 const FIRST_CANDIDATES = 8;
 const HEADS = ["Backend", "Cached tokens", "Tokens to prefill first", "Load", "Score (lowest wins)"];
 
-export function renderModels({ backends }) {
+export function renderModels({ backends, aliases }) {
   const select = $("#model"), chosen = select.value;
-  const models = [...new Set(backends.flatMap(backend => backend.models ?? []))].sort();
+  const named = [...backends.flatMap(backend => backend.models ?? []), ...aliases.map(each => each.alias)];
+  const models = [...new Set(named)].sort();
   if (String(models) !== String([...select.options].map(option => option.value))) {
     select.replaceChildren(...models.map(name => new Option(name, name, false, name === chosen)));
   }

@@ -48,7 +48,8 @@ function render(status) {
 function renderHeader() {
   const { updated, fault } = view, age = updated && Date.now() - updated;
   const isStale = Boolean(fault) || age > view.interval + LATE_MS;
-  const why = fault && fault.name !== "TimeoutError" ? fault.message : "the proxy does not answer";
+  const why = $("#ask-key").open ? "it needs the admin key"
+    : fault && fault.name !== "TimeoutError" ? fault.message : "the proxy does not answer";
   const [tone, text] = isStale ? ["bad", `Not updating: ${why}`] : view.headline;
   $("header").className = tone;
   fill($("#headline"), toned("dot", text));
