@@ -58,10 +58,12 @@ class Answer:
         return max(later - earlier for earlier, later in itertools.pairwise(self.arrivals))
 
 
-async def admin(port: int, action: str, url: str) -> None:
+async def add_backend(port: int, url: str) -> None:
     client = await Client.connect(port)
-    await client.post(json.dumps({"url": url}).encode(), path=f"/admin/{action}")
+    answer = await client.post(json.dumps({"backend": url}).encode(), path="/admin/add")
     client.transport.close()
+    if answer.status != 200:
+        raise SystemExit(f"{url} was not added: {answer.body!r}")
 
 
 async def run(servers: list[str], model: str, fault: str) -> None:
@@ -78,7 +80,7 @@ async def run(servers: list[str], model: str, fault: str) -> None:
         for _, answer in everyone:
             await answer.under_way.wait()
         for port, url in itertools.product(ports.values(), others):
-            await admin(port, "add", url)
+            await add_backend(port, url)
         if await (await asyncio.create_subprocess_shell(fault)).wait():
             raise SystemExit(f"{fault!r} failed")
         await fetching
