@@ -130,7 +130,8 @@ async def run(seed: int, requests: int, workers: int) -> bool:
         for port in chaos.ports:
             chaos.backends[port] = await start_standin([port], TOKEN_GAP)
         proxy, port = await start_lbproxy(
-            urls(chaos.ports),
+            # A small cache, so that the index is full before memory is compared.
+            [f"{url}?cache_tokens=50000" for url in urls(chaos.ports)],
             stall_timeout=STALL_TIMEOUT,
             health_interval=0.2,
             workers=workers,

@@ -170,6 +170,10 @@ class ClientConnection(web.RequestHandler):
                 body.set_exception(Refusal(*_TOO_MANY_CHUNKS))
                 self.discards = True
 
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._body = EMPTY_PAYLOAD  # It refers back to us, and would wait for a collection.
+        super().connection_lost(exc)
+
     def handle_error(
         self,
         request: web.BaseRequest,

@@ -65,6 +65,7 @@ BODIES = {
     "caller's ids": (CHAT, STREAM | {"return_token_ids": True}),
     "trimming template": (CHAT, chat(stream=True, chat_template="trim")),
     "stop": (CHAT, STREAM | {"stop": ["a process called", "blue, as usual"]}),
+    "greedy stop": (CHAT, chat(stream=True, stop=["a process called"], temperature=0)),
     "begun by the caller": (
         CHAT,
         STREAM

@@ -10,7 +10,11 @@ import pytest
 
 from tests.support.backend import PAGES
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.vllm,
+    pytest.mark.timeout(900),
+]
 
 LIST = [{"role": "user", "content": "List three facts about the sky, with a heading."}]
 EMOJI = "🙂🚀🌍 🙂🚀🌍 🙂🚀🌍 🙂🚀🌍 🙂🚀"
@@ -110,14 +114,17 @@ AGENT = [
 ]
 CASES = {
     "chat": (chat, {}),
-    "chat to its end": (chat, {"messages": [{"role": "user", "content": "Say hello."}]}),
+    "chat to its end": (
+        chat,
+        {"messages": [{"role": "user", "content": "What is the capital of France?"}]},
+    ),
     "chat with a stop": (chat, {"stop": ["three wishes", ":\n\n1. "]}),
     "emoji": (completion, {"prompt": EMOJI}),
     "stop": (completion, {"prompt": COUNT, "stop": ["six, eleven", "eight, nine"]}),
     "message": (message, {"system": "Be brief."}),
     "agent": (message, {"messages": AGENT, "tools": [TOOL]}),
     "response": (response, {"input": LIST[0]["content"]}),
-    "response to its end": (response, {"input": "Say hello."}),
+    "response to its end": (response, {"input": "What is the capital of France?"}),
 }
 
 

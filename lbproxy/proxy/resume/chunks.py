@@ -119,7 +119,7 @@ class Chunks(Transcript):
         )
 
     async def _by_text(self, request: Json, tokenizer: Tokenizer) -> Json:
-        self._prompt_ids, self._repeated_ids, text = None, [], self.text_to_carry()
+        self._prompt_ids, self._repeated_ids, text = None, [], self.text_to_carry(request)
         if self.has_reasoning and not text:  # No template can leave the reasoning open.
             raise Unsafe
         ids = await tokenizer.encode("".join([*self._reasoning, text])) if text else []

@@ -42,7 +42,7 @@ class Messages(Transcript):
                 self.ended = True
 
     async def continuation(self, request: Json, tokenizer: Tokenizer) -> Json:
-        text = self.text_to_carry()
+        text = self.text_to_carry(request)
         if self._open == "thinking" or (not text and (self.has_reasoning or self.has_tool_call)):
             raise Unsafe
         self._joins = bool(text or self._open)

@@ -36,7 +36,7 @@ class Responses(Transcript):
         self._shown.add(kind)
 
     async def continuation(self, request: Json, tokenizer: Tokenizer) -> Json:
-        text = self.text_to_carry()
+        text = self.text_to_carry(request)
         self._message, self._earlier = self._item, list(self._done)
         if (
             self._item.get("type") != "message"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class Seam:
-    """`repeated` is white space that the client has, and that the model may write again.
+    """`repeated` is text that the client has, and that the model may write again.
 
     The rest is for stop strings. vLLM withholds an answer's last characters in case one begins
     there, and it searches only what it has itself generated. So we send the `withheld` text, and

@@ -10,6 +10,7 @@ from lbproxy.proxy.resume.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
+_LONGEST_WORD = 32
 _UNSAFE_FIELDS = (
     *("echo", "use_beam_search", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
     *("structured_outputs", "structural_tag", "kv_transfer_params"),
@@ -42,6 +43,7 @@ class Transcript(ABC):
         self.in_prompt = 0
         """What they add to its prompt. Text may be tokenized otherwise than it was generated."""
         self._pieces = self._blank_pieces = 0
+        self._repeats_words = False
 
     @abstractmethod
     def take(self, event: Json) -> None:
@@ -72,18 +74,28 @@ class Transcript(ABC):
             self._pieces += 1
             self._blank_pieces = self._blank_pieces + 1 if text.isspace() else 0
 
-    def text_to_carry(self) -> str:
-        """Without white space at its end, which templates trim and tokenizers merge."""
+    def text_to_carry(self, request: Json) -> str:
+        """Without white space at its end, which templates trim and tokenizers merge.
+
+        Withholding text for stop strings leaves half a word, which misleads a model. That goes
+        too, where the model is sure to write it again.
+        """
         text = self.text.getvalue()
-        blank = text[len(text.rstrip()) :]
-        self.seam = Seam(blank)
-        return text if blank == " " and text != blank else text.rstrip()
+        kept = text if text[-1:] == " " and text[-2:-1].strip() else text.rstrip()
+        repeated = text[len(text.rstrip()) :]
+        has_stops = request.get("stop") or request.get("stop_sequences")
+        if has_stops and request.get("temperature") == 0:
+            words = "".join(text.rstrip().rsplit(None, 1)[:-1])
+            if len(text) - len(words) <= _LONGEST_WORD:
+                kept, repeated = words, text[len(words) :]
+        self.seam, self._repeats_words = Seam(repeated), bool(repeated.strip())
+        return kept
 
     def count(self, tokens: int | None) -> None:
         """Count the carried text. An event has at least one token, and usually just one."""
         pieces = self._pieces - self._blank_pieces
         self.in_prompt = pieces if tokens is None else tokens
-        self.carried = max(pieces, self.in_prompt)
+        self.carried = self.in_prompt if self._repeats_words else max(pieces, self.in_prompt)
 
     def lower_limit(self, request: Json, name: str) -> Json:
         if request.get(name) is None:
