@@ -1,7 +1,8 @@
 """Sends traffic while backends fail and clients misbehave, and checks the proxy's promises.
 
 Each round breaks two of three backends, in ways drawn from the seed, and mends them. Every answer's
-text is checked. Exits 1 if a promise is broken.
+text is checked. With --split there are two prefill backends as well, of which each round breaks
+none, one or both. Exits 1 if a promise is broken.
 """
 
 import argparse
@@ -10,13 +11,17 @@ import json
 import os
 import random
 import signal
+import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import uvloop
 
 from benchmarks import standin
 from benchmarks.client import Answer, Client, get, metric
 from benchmarks.processes import Process, free_ports, start_lbproxy, start_standin, urls
+from lbproxy.routing.split import Verdict
 
 CLIENTS = 48
 TOKEN_GAP = 0.002
@@ -28,11 +33,20 @@ ALLOWED = ("whole", "client left")
 
 
 class Chaos:
-    def __init__(self, seed: int, requests: int) -> None:
+    def __init__(self, seed: int, requests: int, ledger: Path | None) -> None:
         self.seed, self.unsent, self.requests = seed, requests, requests
-        self.ports = free_ports(3)
+        self.ports, self.prefillers = free_ports(3), free_ports(2 if ledger else 0)
+        self.ledger = ledger
         self.backends: dict[int, Process] = {}
         self.endings, self.faults = Counter[str](), Counter[str]()
+
+    async def start(self, port: int) -> None:
+        if self.ledger is None:
+            self.backends[port] = await start_standin([port], TOKEN_GAP)
+            return
+        arguments = map(str, (TOKEN_GAP, port, self.ledger))
+        self.backends[port] = Process([sys.executable, "-m", "benchmarks.standin_pair", *arguments])
+        await self.backends[port].answers(port)
 
     async def break_backends(self, proxy: int) -> None:
         rng = random.Random(self.seed)
@@ -46,6 +60,10 @@ class Chaos:
             faults = [first, rng.choice(HANGS if first in HANGS and rng.random() < 0.7 else FAULTS)]
             hangs = sum(fault in HANGS for fault in faults)
             self.faults["two hanging"] += hangs == 2
+            for port in self.prefillers:
+                if rng.random() < 0.3:
+                    victims, faults = [*victims, port], [*faults, rng.choice(FAULTS)]
+                    hangs = max(hangs, faults[-1] in HANGS)
             for port, fault in zip(victims, faults, strict=True):
                 await self._inflict(port, fault)
             await asyncio.sleep(rng.uniform(0.1, 0.8) + hangs * rng.uniform(0.5, 2) * STALL_TIMEOUT)
@@ -53,7 +71,7 @@ class Chaos:
             await asyncio.sleep(rng.uniform(0.1, 0.5))
 
     async def _inflict(self, port: int, fault: str) -> None:
-        self.faults[fault] += 1
+        self.faults[f"prefill {fault}" if port in self.prefillers else fault] += 1
         if fault == "killed":
             self.backends[port].kill()
         elif fault == "stopped":
@@ -63,7 +81,7 @@ class Chaos:
 
     async def _mend(self, port: int, fault: str) -> None:
         if fault == "killed":
-            self.backends[port] = await start_standin([port], TOKEN_GAP)
+            await self.start(port)
         os.kill(self.backends[port].pid, signal.SIGCONT)
         await get(port, "/mode/sound")
 
@@ -124,14 +142,16 @@ def _judge(answer: Answer, words: range | None) -> str:
     return "whole" if is_right else "wrong"
 
 
-async def run(seed: int, requests: int, workers: int) -> bool:
-    chaos = Chaos(seed, requests)
+async def run(seed: int, requests: int, workers: int, ledger: Path | None) -> bool:
+    chaos = Chaos(seed, requests, ledger)
     try:
-        for port in chaos.ports:
-            chaos.backends[port] = await start_standin([port], TOKEN_GAP)
+        for port in (*chaos.ports, *chaos.prefillers):
+            await chaos.start(port)
         proxy, port = await start_lbproxy(
             # A small cache, so that the index is full before memory is compared.
-            [f"{url}?cache_tokens=50000" for url in urls(chaos.ports)],
+            [f"{url}?cache_tokens=50000" for url in urls(chaos.ports)]
+            + [f"{url}?cache_tokens=50000&role=prefill" for url in urls(chaos.prefillers)],
+            split_threshold=100,
             stall_timeout=STALL_TIMEOUT,
             health_interval=0.2,
             workers=workers,
@@ -151,6 +171,7 @@ async def run(seed: int, requests: int, workers: int) -> bool:
             }
             descriptors, retries = proxy.descriptors(), await metric(port, "retries_total")
             resumed = await metric(port, "resumes_total", "resumed")
+            splits = {v.value: await metric(port, "splits_total", v) for v in Verdict if ledger}
     finally:
         for backend in chaos.backends.values():
             backend.kill()
@@ -162,9 +183,15 @@ async def run(seed: int, requests: int, workers: int) -> bool:
         "every answer is whole and right": set(chaos.endings) <= {*ALLOWED},
         "every count is 0": not any(counts.values()),
         # Each backend may have a connection for its probes and another for its reads.
-        "descriptors are flat": descriptors <= descriptors_before + 2 * len(chaos.ports),
+        "descriptors are flat": descriptors <= descriptors_before + 2 * len(chaos.backends),
         "memory is flat": memory[3] <= memory[1] + MAX_GROWTH_MIB,
     }
+    if ledger:
+        handles = Counter((await asyncio.to_thread(ledger.read_bytes)).split())
+        print(
+            f"handles sent: {len(handles)}\nsplits:", *(f"{v}={n:.0f}" for v, n in splits.items())
+        )
+        promises["handles were sent, and none twice"] = set(handles.values()) == {1}
     for promise, kept in promises.items():
         print("kept:  " if kept else "BROKEN:", promise)
     return all(promises.values())
@@ -175,4 +202,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--requests", type=int, default=120_000)
     parser.add_argument("--workers", type=int, default=1)
-    raise SystemExit(0 if uvloop.run(run(**vars(parser.parse_args()))) else 1)
+    parser.add_argument("--split", action="store_true")
+    args = parser.parse_args()
+    with tempfile.NamedTemporaryFile() as file:
+        ledger = Path(file.name) if args.split else None
+        passed = uvloop.run(run(args.seed, args.requests, args.workers, ledger))
+    raise SystemExit(0 if passed else 1)
