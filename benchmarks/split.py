@@ -1,8 +1,8 @@
 """Simulates 8 GPUs unsplit, split for every prompt, and split by the default rule.
 
-python benchmarks/split.py [rules] [admission]
+python benchmarks/split.py [LOAD...] [agents]
 
-docs/split.md has the results.
+A load plays the workload `mixed` at that rate. docs/split.md has the results.
 """
 
 import sys
@@ -63,20 +63,16 @@ def show(label: str, figures: dict[str, float]) -> None:
     print("|", " | ".join((label, *cells)), "|", flush=True)
 
 
-def rules() -> None:
-    for load in (0.5, 1, 1.5, 2.5):
-        built = [SCENARIOS["mixed"].build(seed, GPUS, round(8000 * load)) for seed in SEEDS]
-        workloads = [replace(each.scaled(load), window=WINDOW) for each in built]
-        show(f"{load} | unsplit", play(workloads, 0))
-        for name, rule, pools in (
-            ("always", Always, range(2, 7)),
-            ("default", Splitter, range(1, 5)),
-        ):
-            for pool in pools:
-                show(f"{load} | {name}, {pool}+{GPUS - pool}", play(workloads, pool, rule))
+def rules(load: float) -> None:
+    built = [SCENARIOS["mixed"].build(seed, GPUS, round(8000 * load)) for seed in SEEDS]
+    workloads = [replace(each.scaled(load), window=WINDOW) for each in built]
+    show(f"{load:g} | unsplit", play(workloads, 0))
+    for name, rule, pools in (("always", Always, range(3, 7)), ("default", Splitter, range(1, 5))):
+        for pool in pools:
+            show(f"{load:g} | {name}, {pool}+{GPUS - pool}", play(workloads, pool, rule))
 
 
-def admission() -> None:
+def agents() -> None:
     workloads = [swarm(generate_sessions(seed), 80, 10, seed) for seed in SEEDS]
     for pool in (0, 2):
         for wait in ("off", "8m"):
@@ -85,5 +81,5 @@ def admission() -> None:
 
 if __name__ == "__main__":
     print("|", " | ".join(("", "", *COLUMNS)), "|")
-    for name in sys.argv[1:] or ("rules", "admission"):
-        {"rules": rules, "admission": admission}[name]()
+    for word in sys.argv[1:] or ("0.5", "1", "1.5", "2.5", "agents"):
+        agents() if word == "agents" else rules(float(word))
