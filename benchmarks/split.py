@@ -73,7 +73,7 @@ def rules(load: float) -> None:
 
 
 def agents() -> None:
-    workloads = [swarm(generate_sessions(seed), 80, 10, seed) for seed in SEEDS]
+    workloads = [swarm(generate_sessions(seed), 56, 10, seed) for seed in SEEDS]
     for pool in (0, 2):
         for wait in ("off", "8m"):
             show(f"{pool}+{GPUS - pool} | {wait}", play(workloads, pool, max_cache_wait=wait))

@@ -12,7 +12,7 @@ import uvloop
 from lbproxy.commands.options import add_setting_flags, start_with_settings
 from lbproxy.commands.transfers import Proof, prove_transfers
 from lbproxy.fleet.pages import Cards, EngineStats, parse_metrics, parse_models, ranks_warning
-from lbproxy.fleet.sources.addresses import Target
+from lbproxy.fleet.sources.addresses import Target, roles_first
 from lbproxy.fleet.sources.discovery import listings
 from lbproxy.proxy.access import bearer_line
 from lbproxy.proxy.routes import Routes
@@ -66,17 +66,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _survey(settings: Settings) -> tuple[list[Finding], list[str]]:
-    targets: dict[str, Target] = {}
+    every: list[Target] = []
     faults = []
     for source in settings.backends:
         try:
             async with asyncio.timeout(TIMEOUT), contextlib.aclosing(listings(source, 1)) as lists:
                 if not (listed := await anext(lists)):
                     faults.append(f"{source}: lists no backend. Check its names and its port.")
-                for target in listed:
-                    targets.setdefault(target.endpoint.url, target)
+                every += listed
         except Exception as error:
             faults.append(f"{source}: cannot be read: {str(error) or 'no answer'}")
+    targets: dict[str, Target] = {}
+    for target in roles_first(every):
+        targets.setdefault(target.endpoint.url, target)
     if settings.redis_url and (fault := await _try_redis(settings.redis_url)):
         faults.append(fault)
     pool = Pool(settings.connect_timeout, settings.backend_ca_file)

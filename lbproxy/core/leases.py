@@ -6,6 +6,9 @@
 
 A decoder waits in silence for a frozen prefill backend. So while one has leases and nothing to
 compute, it is asked for a token now and then, and the stall judge is told that one is due.
+
+A decoder that is frozen or paused renews no lease, and would wake to read another prompt's blocks.
+So its transfers are given up before their leases can expire.
 """
 
 import asyncio
@@ -18,6 +21,7 @@ import msgspec
 
 from lbproxy.core.contract import Handle
 from lbproxy.core.tickets import Dispatcher
+from lbproxy.fleet.fleet import Scope
 from lbproxy.fleet.health import STRIKES, State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.prober import READ_TIMEOUT
@@ -29,6 +33,7 @@ log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 30.0  # vLLM's `kv_lease_duration`.
 REST_SECONDS = 60.0
+ABSENCE_SECONDS = 10.0
 HANDSHAKE_SECONDS = 1.0
 _QUIET_SWEEPS = 3
 _REPORTER = -1  # Workers count from 0.
@@ -41,6 +46,7 @@ class Leases:
         self._dispatcher, self._fleet, self._loop = dispatcher, dispatcher.fleet, dispatcher.loop
         self._interval = report_interval(stall_timeout / 2)
         self._awaited: Counter[Member] = Counter()
+        self._absent_since: dict[Member, float] = {}
         self._without_handle: Counter[Backend] = Counter()
         self._canaries: dict[Member, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -141,9 +147,17 @@ class Leases:
             if is_quiet and not source.backend.backlog and source not in self._canaries:
                 self._canaries[source] = self._start(self._ask(source))
         self._dispatcher.report(activity, _REPORTER)
+        self._check_decoders()
         self._sweeper = (
             self._loop.call_later(self._interval, self._sweep) if self._awaited else None
         )
+
+    def _check_decoders(self) -> None:
+        now, members = self._loop.time(), self._fleet.by_name.values() if self._awaited else ()
+        self._absent_since = {m: self._absent_since.get(m, now) for m in members if is_absent(m)}
+        for member, since in self._absent_since.items():
+            if now - since >= ABSENCE_SECONDS:
+                self._fleet.abandon(member, Scope.TRANSFERS)
 
     async def _ask(self, source: Member) -> None:
         if await self._fleet.prober.ask_for_token(source):
@@ -155,3 +169,7 @@ class Leases:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def is_absent(member: Member) -> bool:
+    return member.is_paused or member.health.misses > 0

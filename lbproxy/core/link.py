@@ -10,6 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from lbproxy.core.contract import Needs, Outcome, PageReply, PageRequest, Question, Record, Usage
+from lbproxy.fleet.fleet import Scope
 from lbproxy.fleet.stalls import Activity
 from lbproxy.upstream.endpoint import Endpoint
 
@@ -98,7 +99,7 @@ class Denied(Message):
 
 class Abandon(Message):
     backend: str
-    begun_too: bool
+    scope: Scope
 
 
 class Configure(Message):

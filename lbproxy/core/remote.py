@@ -18,6 +18,7 @@ from lbproxy.core.contract import (
     Usage,
 )
 from lbproxy.core.link import Link, Message
+from lbproxy.fleet.fleet import Scope
 from lbproxy.fleet.stalls import Activity
 from lbproxy.routing.refusal import Refusal
 
@@ -25,7 +26,7 @@ from lbproxy.routing.refusal import Refusal
 class RemoteCore:
     def __init__(self) -> None:
         self.link = Link(self._receive)
-        self.abandon_listeners: list[Callable[[str, bool], None]] = []
+        self.abandon_listeners: list[Callable[[str, Scope], None]] = []
         self.drain_listeners: list[Callable[[link.Drain], None]] = []
         self.setup_listeners: list[Callable[[bytes], None]] = []
         self._answers: dict[int, asyncio.Future[Any]] = {}
@@ -68,7 +69,7 @@ class RemoteCore:
                     answer.set_result(message)
             case link.Abandon():
                 for listener in self.abandon_listeners:
-                    listener(message.backend, message.begun_too)
+                    listener(message.backend, message.scope)
             case link.Configure():
                 for configure in self.setup_listeners:
                     configure(message.setup)

@@ -24,7 +24,7 @@ from lbproxy.core.contract import (
     Usage,
 )
 from lbproxy.core.failures import Failures
-from lbproxy.core.leases import Leases
+from lbproxy.core.leases import Leases, is_absent
 from lbproxy.core.tickets import Dispatcher, LocalTicket
 from lbproxy.fleet.member import Member
 from lbproxy.routing.backend import Backend
@@ -129,6 +129,8 @@ class SplitTicket(LocalTicket):
             pass
         elif not self._splitter.is_long(prompt, booking):
             self._verdict = Verdict.SHORT
+        elif not self._splitter.prefillers.roster.group(prompt.model).members:
+            self._verdict = Verdict.UNAVAILABLE
         else:
             self._verdict, lease.splits = Verdict.UNSUPPORTED, needs.splittable
         if lease.splits:
@@ -199,9 +201,9 @@ class SplitTicket(LocalTicket):
         return source.sync()
 
     def _excuse(self, decoder: Member, source: Member) -> None:
-        self._suspect, self._legs_left = (source, decoder), 0
+        self._suspect, self._legs_left = None if is_absent(decoder) else (source, decoder), 0
         self._pins.lapse(self._let_go(Verdict.TRANSFER_FAILED))
-        for member in self._suspect:
+        for member in (source, decoder):
             self._fleet.prober.probe_soon(member)
 
     def _let_go(self, verdict: Verdict) -> Member:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from lbproxy.core import link
 from lbproxy.core.contract import Core
 from lbproxy.core.host import Host
+from lbproxy.fleet.fleet import Scope
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +47,9 @@ class Workers:
             for number in self._hosts:
                 await self._hosts[number].listening.wait()
 
-    def abandon(self, backend: str, begun_too: bool) -> None:
+    def abandon(self, backend: str, scope: Scope) -> None:
         for host in self._hosts.values():
-            host.link.send(link.Abandon(backend, begun_too))
+            host.link.send(link.Abandon(backend, scope))
 
     def configure(self, setup: bytes) -> None:
         self._setup = setup

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
+from enum import Enum, auto
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,7 +16,7 @@ from lbproxy.fleet.catalog import Catalog
 from lbproxy.fleet.health import Health, State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.prober import Prober
-from lbproxy.fleet.sources.addresses import PREFILL, Options, Target
+from lbproxy.fleet.sources.addresses import PREFILL, Options, Target, roles_first
 from lbproxy.routing.backend import Backend, Standing
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.split import Splitter
@@ -32,6 +34,14 @@ _ADMIN = "admin"
 T = TypeVar("T")
 
 
+class Scope(Enum):
+    """Which of a backend's attempts are given up."""
+
+    TRANSFERS = auto()  # Those that carry a handle, and have no output yet.
+    WAITING = auto()
+    ALL = auto()
+
+
 class Fleet:
     def __init__(
         self, scheduler: Scheduler, pool: Pool, credentials: bytes, health_interval: float
@@ -42,8 +52,7 @@ class Fleet:
         self.members: dict[Endpoint, Member] = {}
         self.prober = Prober(pool, credentials, health_interval, self.splitter, self._on_sleep)
         self.catalog = Catalog(self.members.values(), self.prober)
-        self.abandon_listeners: list[Callable[[str, bool], None]] = []
-        """Each hears a backend's name, and whether to give up its begun streams as well."""
+        self.abandon_listeners: list[Callable[[str, Scope], None]] = []
         self.change_listeners: list[Callable[[Member], None]] = []
         """Each hears of a member's change before the scheduler does."""
         # Holds a removed member while a request does, so that a rejoin finds its counts.
@@ -103,9 +112,9 @@ class Fleet:
             return None
         return policy.bound(backend, policy.load_per_weight(group) * backend.weight)
 
-    def abandon(self, member: Member, *, begun_too: bool) -> None:
+    def abandon(self, member: Member, scope: Scope) -> None:
         for listener in self.abandon_listeners:
-            listener(member.name, begun_too)
+            listener(member.name, scope)
 
     async def close(self) -> None:
         for task in self._followers.values():
@@ -115,15 +124,14 @@ class Fleet:
 
     def _wanted(self) -> dict[Endpoint, Options]:
         wanted: dict[Endpoint, Options] = {}
-        for targets in self._listings.values():
-            for target in targets:
-                endpoint, options = target.endpoint, target.options
-                if self._removed and endpoint.url in self._removed:
-                    continue
-                if options.ranks is None:
-                    wanted.setdefault(endpoint, options)
-                for rank in range(options.ranks or 0):
-                    wanted.setdefault(msgspec.structs.replace(endpoint, rank=rank), options)
+        for target in roles_first(chain.from_iterable(self._listings.values())):
+            endpoint, options = target.endpoint, target.options
+            if self._removed and endpoint.url in self._removed:
+                continue
+            if options.ranks is None:
+                wanted.setdefault(endpoint, options)
+            for rank in range(options.ranks or 0):
+                wanted.setdefault(msgspec.structs.replace(endpoint, rank=rank), options)
         by_name = {endpoint.name: endpoint for endpoint in reversed(wanted)}
         return {endpoint: wanted[endpoint] for endpoint in reversed(by_name.values())}
 
@@ -199,7 +207,7 @@ class Fleet:
 
     async def _follow(self, member: Member, settled: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as tasks:
-            if not member.present_at_start:
+            if not (member.present_at_start or member.backend.is_prefiller):
                 tasks.create_task(self._ease_in(member))
             await self.prober.follow(member, settled)
 
@@ -231,7 +239,7 @@ class Fleet:
         """What waits on a paused engine will be served in the end, so it moves only for a gain."""
         has_peers = self.scheduler.roster.group(next(iter(member.cards or ()), None)).members
         if not member.on_hold and (has_peers or member.health.state is State.ASLEEP):
-            self.abandon(member, begun_too=False)
+            self.abandon(member, Scope.WAITING)
 
 
 def _batches(items: list[T]) -> Iterator[list[T]]:

@@ -20,7 +20,7 @@ from math import inf
 
 import msgspec
 
-from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.fleet import Fleet, Scope
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 
@@ -118,7 +118,7 @@ class StallJudge:
         elif silence >= allowed and proven:
             member.health.stalled(self._loop.time())
             member.sync()
-            self._fleet.abandon(member, begun_too=True)
+            self._fleet.abandon(member, Scope.ALL)
             member.last_token = self._loop.time()
 
     async def _tokens(self, member: Member, timeout: float) -> float | None:

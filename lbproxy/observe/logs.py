@@ -116,6 +116,8 @@ def _as_text(now: str, prompt: Prompt | None, r: Record) -> str:
             line += f" output_tokens={usage.output}"
     if r.estimated:
         line += " estimated=true"
+    if r.prefill_backend:
+        line += f" prefill_backend={r.prefill_backend}"
     if r.alias:
         line += f" alias={_quoted(r.alias)}"
     if r.trace_id:
@@ -135,6 +137,7 @@ def _as_json(now: str, prompt: Prompt | None, r: Record) -> str:
         "model": prompt and prompt.model and prompt.model[:_MAX_NAME],
         "tenant": prompt and prompt.tenant,
         "backend": r.backend,
+        "prefill_backend": r.prefill_backend,
         "reason": r.reason,
         "status": r.status,
         "ttft": r.ttft and round(r.ttft, 3),

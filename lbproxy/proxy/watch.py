@@ -4,6 +4,7 @@ import asyncio
 from math import inf
 
 from lbproxy.core.contract import Core, Outcome
+from lbproxy.fleet.fleet import Scope
 from lbproxy.fleet.stalls import Activity, report_interval
 from lbproxy.proxy.answer import Answer
 
@@ -26,11 +27,16 @@ class Watch:
                 self._core.report(activity)
             reported = bool(activity)
 
-    def abandon(self, backend: str, begun_too: bool) -> None:
+    def abandon(self, backend: str, scope: Scope) -> None:
         for answer in list(self.answers):
-            transfer = answer.call.transfer
-            awaits_it = transfer and transfer.source == backend and answer.verdict is None
-            if awaits_it or (answer.backend == backend and (begun_too or not answer.flowing)):
+            transfer = answer.call.transfer if answer.verdict is None else None
+            if scope is Scope.TRANSFERS:
+                goes = bool(transfer) and answer.backend == backend
+            elif answer.backend == backend:
+                goes = scope is Scope.ALL or not answer.flowing
+            else:
+                goes = transfer is not None and transfer.source == backend
+            if goes:
                 answer.fail(Outcome.STALLED)
 
     def _sweep(self) -> dict[str, Activity]:

@@ -19,8 +19,7 @@ from lbproxy.routing.candidates import Candidates, Choice
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.scheduler import Scheduler
 
-RECOMPUTE_COST = 2  # A token that is computed again delays this prompt, and the next one too.
-LEAST_WORTH = 2
+LEAST_WORTH = 2  # Even an idle decoder may be given streams before its prefill is over.
 
 
 class Verdict(StrEnum):
@@ -93,7 +92,11 @@ class Splitter:
             self.decoders.placer.restore_prefill(decoder, prompt.stream)
 
     def _pays(self, there: int, lacks: int, decoder: Booking) -> bool:
-        """`there` is the tokens that the prefill backend would compute before this first token."""
+        """`there` is the tokens that the prefill backend would compute before this first token.
+
+        Every request on the decoder is spared the prefill. Counting each in full would minimise
+        their summed time, at many times the wait for this one; the root gets nearly all of that.
+        """
         backend = decoder.backend
         here = backend.backlog - decoder.charge + lacks
         return there - here <= lacks * (LEAST_WORTH + sqrt(backend.load - 1))
@@ -118,6 +121,6 @@ def _soonest(prompt: Prompt, candidates: Candidates) -> Backend:
 
     def cost(backend: Backend) -> tuple[float, bool]:
         uncached = prompt.tokens - candidates.cached_tokens(backend)
-        return (backend.backlog + RECOMPUTE_COST * uncached) / backend.weight, backend is not owner
+        return (backend.backlog + uncached) / backend.weight, backend is not owner
 
     return min(candidates.backends, key=cost)

@@ -5,6 +5,14 @@ import json
 import pytest
 
 from lbproxy.fleet.sources.addresses import parse_source
+from lbproxy.routing.adaptive import Adaptive
+from lbproxy.routing.policy import Policy
+from lbproxy.routing.prompt import Prompt
+from lbproxy.routing.scheduler import Scheduler
+from lbproxy.sim.clock import VirtualClock
+from lbproxy.sim.cluster import Cluster, Deployment
+from lbproxy.sim.engine import EngineSpec
+from lbproxy.sim.workload import extend
 from tests.support.backend import hold, recorded
 from tests.support.lab import chat, until
 from tests.support.pair import APIS, handle_of, long_body
@@ -205,6 +213,27 @@ async def test_roles_change_with_the_list(lab, pair, tmp_path):
             prefiller.url,
             decoder.url,
         )
+
+
+async def test_a_listing_with_a_role_wins_over_one_without(lab, pair):
+    prefiller, decoder = (
+        await lab.backend(behave=pair.prefill),
+        await lab.backend(behave=pair.decode),
+    )
+    proxy = await lab.proxy([prefiller, decoder, f"{prefiller.url}?role=prefill"])
+    assert (await proxy.post(long_body())).headers[PREFILL_HEADER] == prefiller.url
+
+
+def test_replicas_share_what_their_prefill_backends_hold():
+    spec, prompt = EngineSpec(), extend(Prompt(stream=True), "document", 9000)
+    cluster, clock = Cluster([spec] * 4, 2, shared=True, prefillers=3), VirtualClock()
+    deployment = Deployment(cluster, lambda clock: Scheduler(Policy(), Adaptive(), clock), clock)
+    one, other = deployment.splitters.values()
+    leg = one.book(prompt, one.decoders.place(prompt))
+    clock.run()
+    match = other.prefillers.index.match(prompt)
+    held = {b.name: (match.cached_on(b), b.backlog) for b in other.prefillers.roster if b.load}
+    assert held == {leg.backend.name: (9000, 9000)}
 
 
 def test_any_source_takes_a_role():

@@ -8,7 +8,7 @@ import pytest
 
 from lbproxy.fleet.health import State
 from lbproxy.fleet.pages import parse_metrics
-from tests.support.backend import fail, hold, recorded
+from tests.support.backend import answer, fail, hold, recorded
 from tests.support.lab import CHAT, chat, until
 from tests.support.pair import APIS, handle_of, long_body
 from tests.support.writer import TEXT, Writer, events_of
@@ -169,6 +169,22 @@ async def test_one_that_freezes_after_its_reply_hangs_nobody(lab, pair, stream):
     pair.decoders[0].behave = lambda r: pair.receive(r) or pair.generate(r)
     assert await served_unsplit(proxy.post(long_body(stream=stream)))
     assert member(proxy, pair.decoders[0]).health.state is State.UP
+
+
+async def test_a_paused_decoder_does_not_keep_a_handle_until_it_expires(lab, pair, monkeypatch):
+    monkeypatch.setattr("lbproxy.core.leases.ABSENCE_SECONDS", 0.1)
+    proxy, (decoder,) = await pair.start(lab, stall_timeout=4, admin_key="k"), pair.decoders
+    decoder.behave = hold
+    responses = [proxy.begin(body) for body in (chat(), long_body())]
+    await until(lambda: len(decoder.requests) == 2)
+    plain, split = sorted(decoder.requests, key=lambda request: bool(handle_of(request)))
+    decoder.behave = pair.prefillers[0].behave = answer
+    await proxy.post(b"", "/admin/fleet/pause?mode=keep", headers={"x-api-key": "k"})
+    await split.closed.wait()
+    await proxy.post(b"", "/admin/fleet/resume", headers={"x-api-key": "k"})
+    assert not plain.closed.is_set()
+    plain.reply()
+    assert [await served_unsplit(response) for response in responses] == [True, True]
 
 
 async def test_a_long_answer_outlives_the_checks_on_its_prefill_backend(lab, pair):

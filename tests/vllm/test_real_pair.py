@@ -18,6 +18,7 @@ from urllib.request import urlopen
 
 import pytest
 
+from lbproxy.core.contract import Outcome
 from lbproxy.fleet.health import State
 from lbproxy.proxy import prefill
 from tests.support.lab import until
@@ -46,11 +47,11 @@ _TEXTS = {
 
 
 class RealPair:
-    async def start(self, lab):
+    async def start(self, lab, **settings):
         self.prefiller, self.decoder = PAIR.split(",")
         sources = [f"{self.prefiller}?role=prefill", self.decoder]
         self.proxy = await lab.proxy(
-            sources, split_threshold=50, health_interval=2, log_level="warning"
+            sources, split_threshold=50, health_interval=2, log_level="warning", **settings
         )
         self.members = list(self.proxy.core.fleet.members.values())
         await until(lambda: all(member.cards for member in self.members))
@@ -114,6 +115,17 @@ async def test_split_text_equals_unsplit_text(pair):
         pulled = await pair.metric(pair.decoder, "nixl_bytes_transferred_sum") - before
         print(f"\n{api}, {stream=}: {pulled:,.0f} bytes, {unsplit!r}", end="")
         assert pulled > 0
+
+
+@pytest.mark.parametrize("mode", ["auto", "exact"])
+async def test_a_split_stream_is_resumed(lab, mode):
+    pair = await RealPair().start(lab, resume=mode)
+    body, answers = pair.body("chat", True), pair.proxy.relay._watch.answers
+    unsplit, _ = await pair.ask(pair.prefiller, "chat", body)
+    asked = asyncio.create_task(pair.ask(pair.proxy.url, "chat", body))
+    (await until(lambda: [each for each in answers if each.pieces > 2]))[0].fail(Outcome.DROPPED)
+    assert await asked == (unsplit, True)
+    await pair.proxy.reaches("resumes_total", 1, outcome="resumed")
 
 
 async def test_a_client_that_leaves_between_the_legs_has_its_blocks_freed(pair, monkeypatch):

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -79,6 +80,11 @@ Source = Target | FileSource | DnsSource | KubernetesSource
 def of_one_family(targets: list[Target]) -> list[Target]:
     """A dual-stack pod is listed twice, which would split its load and its cache in two."""
     return [target for target in targets if ":" not in target.endpoint.host] or targets
+
+
+def roles_first(targets: Iterable[Target]) -> list[Target]:
+    """A server's first listing counts, and one selector for all pods must not undo a role."""
+    return sorted(targets, key=lambda target: target.options.role is None)
 
 
 def split_list(text: str) -> list[str]:
