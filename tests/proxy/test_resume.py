@@ -124,12 +124,16 @@ async def test_wherever_a_message_is_cut_it_is_whole(lab, limit):
         forgive(proxy)
 
 
-async def test_wherever_a_responses_text_is_cut_it_is_whole(lab):
-    writer, body = Writer(), {"model": "m", "input": "Hello", "stream": True}
+@pytest.mark.parametrize("limit", [8, 99])
+async def test_wherever_a_responses_text_is_cut_it_is_whole(lab, limit):
+    writer = Writer()
+    body = {"model": "m", "input": "Hello", "stream": True, "max_output_tokens": limit}
     proxy = await start(lab, writer)
     uncut = events_of((await proxy.post(body, RESPONSES)).body)
+    text = uncut[-4]["text"]
+    assert TEXT.startswith(text) and (text == TEXT) == (limit == 99)
     for count in range(3, len(uncut) - 3):
-        writer.cuts = [count, 5][: 1 + count % 2 * (count < 20)]
+        writer.cuts = [count, 5][: 1 + count % 2 * (count < len(uncut) - 12)]
         events = events_of((await proxy.post(body, RESPONSES)).body)
         final, item = events[-1]["response"], events[2]["item"]["id"]
         assert [event["sequence_number"] for event in events] == list(range(len(events)))
@@ -137,8 +141,8 @@ async def test_wherever_a_responses_text_is_cut_it_is_whole(lab):
             e["type"] for e in uncut if "delta" not in e
         ]
         assert {event.get("item_id", item) for event in events} == {final["output"][0]["id"]}
-        assert "".join(event.get("delta", "") for event in events) == events[-4]["text"] == TEXT
-        assert final["output"][0]["content"][0]["text"] == TEXT
+        assert "".join(event.get("delta", "") for event in events) == events[-4]["text"] == text
+        assert final["output"][0]["content"][0]["text"] == text
         assert final["id"] == events[0]["response"]["id"]
         assert final["usage"] == uncut[-1]["response"]["usage"]
         forgive(proxy)

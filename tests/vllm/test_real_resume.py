@@ -5,7 +5,9 @@ which is enough to tip a close choice of token.
 """
 
 import asyncio
+import contextlib
 
+import aiohttp
 import pytest
 
 from tests.support.backend import PAGES
@@ -30,8 +32,11 @@ class Relays:
 
     async def before(self, url):
         def behave(request):
-            if not self.lab.http.closed:
-                self._tasks.add(asyncio.create_task(self._relay(url, request)))
+            self._tasks.add(asyncio.create_task(relay(request)))
+
+        async def relay(request):
+            with contextlib.suppress(aiohttp.ClientError, RuntimeError):  # As the test ends.
+                await self._relay(url, request)
 
         backend = await self.lab.backend(behave=behave)
         backend.pages = dict.fromkeys(PAGES, behave)

@@ -26,9 +26,10 @@ class Chunks(Transcript):
         )
         self._envelope: Json = {}
         self._reasoning: list[str] = []
-        self._is_reasoning = self._relabels = self._has_end_token = False
+        self._is_reasoning = self._relabels = False
         self._prompt_ids: Sequence[int] | None = None  # None if the ids cannot be used.
         self._prompt_tokens: int | None = None
+        self._steps = 0  # The chunks that stand for a token, with text or without.
         self._ids = array("q")
         self._with_text = 0  # How many of those lead up to the last text.
         self._repeated_ids: list[int] = []
@@ -44,7 +45,7 @@ class Chunks(Transcript):
             self._ids.extend(choice.get("token_ids") or ())
             self.has_tool_call |= bool(delta.get("tool_calls") or delta.get("function_call"))
             self.finished |= self._is_single and bool(choice.get("finish_reason"))
-            self._has_end_token = self.finished and not delta.get("content")
+            self._steps += "role" not in delta
             if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
                 self._reasoning.append(reasoning)
                 self.has_reasoning = True
@@ -76,6 +77,7 @@ class Chunks(Transcript):
             if self._owes_usage and self._prompt_tokens is None:
                 self._prompt_tokens = len(await tokenizer.render(request) or ()) or None
             raise
+        self._steps = self.carried
         if request.get("min_tokens"):
             changes["min_tokens"] = max(0, int(request["min_tokens"]) - self.carried)
         return request | changes
@@ -163,7 +165,7 @@ class Chunks(Transcript):
     def _join(self, choice: Json) -> bool:
         """Return whether anything is left in it."""
         delta, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
-        delta.pop("role", None)
+        is_token = delta.pop("role", None) is None
         text = delta.get(key) or ""
         if self._relabels:
             text = max((delta.pop(name, None) or "" for name in _REASONING), key=len) + text
@@ -182,7 +184,9 @@ class Chunks(Transcript):
             else:
                 del self._ids[-len(self._repeated_ids) :], self._repeated_ids[:]
         others = (delta.get(name) for name in (*_REASONING, "tool_calls"))
-        return bool(text or ids or choice.get("finish_reason") or any(others))
+        is_news = bool(text or ids or choice.get("finish_reason") or any(others))
+        self._steps += is_token and not is_news
+        return is_news
 
     def _move_back(self, usage: Json) -> None:
         prompt = max(0, usage["prompt_tokens"] - self.in_prompt)
@@ -201,7 +205,7 @@ class Chunks(Transcript):
             choice |= {"logprobs": None, "finish_reason": "length"}
             events.append({"choices": [{"index": 0, **choice}]})
         if self._owes_usage and self._prompt_tokens is not None:
-            by_text = self.carried + self._has_end_token
+            by_text = max(self.carried, self._steps)
             output = by_text if self._prompt_ids is None else len(self._ids)
             events.append({"choices": [], "usage": _usage(self._prompt_tokens, output)})
         return b"".join(self.encode(self._envelope | each) for each in events) + b"data: [DONE]\n\n"

@@ -19,6 +19,7 @@ class Responses(Transcript):
         self._message: Json = {}  # The one that was cut, and those before it.
         self._earlier: list[Json] = []
         self._thoughts = 0
+        self._is_full = False  # The limit is reached, so the continuation's token is dropped.
 
     def take(self, event: Json) -> None:
         kind, self._sequence = event["type"], event["sequence_number"]
@@ -53,7 +54,7 @@ class Responses(Transcript):
         try:
             changes = self.lower_limit(request, "max_output_tokens")
         except Complete:  # The last event needs counts that only a backend has.
-            raise Unsafe from None
+            changes, self._is_full = {"max_output_tokens": 1}, True
         if text:
             given = request["input"]
             given = [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -85,7 +86,7 @@ class Responses(Transcript):
         if "item_id" in event:
             event["item_id"] = self._message["id"]
         if event["type"] == "response.output_text.delta":
-            event["delta"] = self.seam.join(event["delta"])
+            event["delta"] = "" if self._is_full else self.seam.join(event["delta"])
         elif event["type"] == "response.output_text.done":
             event["text"] = self.text.getvalue()
         elif event["type"] == "response.content_part.done":
@@ -117,7 +118,7 @@ class Responses(Transcript):
         response["output"] = [*self._earlier, self._whole_message(), *later]
         if usage := response.get("usage"):
             usage["input_tokens"] = left = max(0, usage["input_tokens"] - self.in_prompt)
-            usage["output_tokens"] += self.carried
+            usage["output_tokens"] += self.carried - self._is_full
             usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]
             details = usage.get("input_tokens_details") or {}
             for name in ("cached_tokens", "cache_write_tokens"):
