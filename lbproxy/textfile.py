@@ -7,7 +7,10 @@ REWRITE_SECONDS = 0.1  # A file that is rewritten in place is empty or cut short
 
 
 def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes())
+
+
+def decode_text(data: bytes) -> str:
     """Return UTF-8 or UTF-16 text with `\\n` line ends. A stray byte becomes U+FFFD."""
-    data = path.read_bytes()
     text = data.decode(json.detect_encoding(data), "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

@@ -2,15 +2,22 @@
 
 import argparse
 import json
-import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from lbproxy.commands.traffic import (
+    Traffic,
+    add_traffic_arguments,
+    is_sweep,
+    load_traffic,
+    positive,
+    words,
+)
 from lbproxy.observe.trace import tenant_label
 from lbproxy.routing.clock import Clock
 from lbproxy.routing.order import make_order
@@ -18,29 +25,25 @@ from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings, SettingsError
 from lbproxy.settings.schema import PREFIX
-from lbproxy.sim import division, report
+from lbproxy.sim import division, report, swarm, sweep
 from lbproxy.sim.cluster import Cluster
 from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.rejected import REJECTED
-from lbproxy.sim.scenarios import SCENARIOS
 from lbproxy.sim.simulation import Simulation
 from lbproxy.sim.split import LINK_GIGABITS
-from lbproxy.sim.traces import TraceError, read_trace
-from lbproxy.sim.workload import Workload
+from lbproxy.sim.traces import TraceError
 
 _SETTINGS = (
     *("mean_load_factor", "min_load_threshold", "load_slack", "replication"),
     *("max_backend_inflight", "prefill_budget", "prefill_delay_factor", "max_queue"),
     *("queue_timeout", "queue_order", "no_backend_wait", "max_cache_wait", "split_threshold"),
 )
-_DEFAULT_WORKLOAD = "chat"
 _DEFAULT_STRATEGIES = ["adaptive", "prefix-hash", "least-load", "round-robin"]
 _RAMP_STRATEGIES = ["old-bound", "prefix-hash", "min-threshold", "next-neighbour", "adaptive"]
 _SIMULATED_RULES = {
     **{name: {"strategy": "prefix-hash"} for name in REJECTED},
     "min-threshold": {"strategy": "prefix-hash", "min_load_threshold": "8"},
 }
-_TRACE_BACKENDS = 8
 
 
 class _Variant(NamedTuple):
@@ -59,31 +62,16 @@ class _Variant(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    traffic = parser.add_argument_group("traffic")
-    source = traffic.add_mutually_exclusive_group()
-    summaries = "; ".join(f"{name}: {scenario.summary}" for name, scenario in SCENARIOS.items())
-    source.add_argument(
-        "--workload",
-        type=str.lower,
-        choices=SCENARIOS,
-        metavar="NAME",
-        help=f"{summaries} (default: {_DEFAULT_WORKLOAD})",
-    )
-    source.add_argument(
-        "--trace", type=Path, metavar="FILE", help="a trace log of lbproxy, or a Mooncake trace"
-    )
-    count = partial(traffic.add_argument, type=_positive(int), metavar="N")
-    count("--requests", help="how many to play (default: the workload's own, or the whole trace)")
-    traffic.add_argument(
-        "--load", type=_positive(float), default=1, metavar="X", help="multiplies the arrival rate"
-    )
-    traffic.add_argument("--seed", type=int, default=1, help="the same seed gives the same figures")
+    add_traffic_arguments(parser)
 
     fleet = parser.add_argument_group("fleet")
-    count = partial(fleet.add_argument, type=_positive(int), metavar="N")
-    count("--backends", help="vLLM servers (default: 8, or 300 for ramp)")
-    count("--replicas", default=1, help="proxies that share no state (default: 1)")
-    count("--cache-tokens", default=EngineSpec.cache_tokens, help="of each (default: %(default)s)")
+    count = partial(fleet.add_argument, type=positive(int), metavar="N")
+    count("--backends", help=f"vLLM servers (default: 8; {swarm.BACKENDS} for swarm, 300 for ramp)")
+    count("--replicas", default=1, help="proxies; each request goes to one at random (default: 1)")
+    fleet.add_argument("--redis", action="store_true", help="the replicas share their state")
+    sizes = f"{EngineSpec.cache_tokens}; {swarm.ENGINE.cache_tokens} for swarm"
+    count("--cache-tokens", help=f"of each (default: {sizes})")
+    count("--offload-tokens", help="of each one's tier in host memory, which no metric reports")
     fleet.add_argument(
         "--chunked-prefill",
         action=argparse.BooleanOptionalAction,
@@ -92,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     fleet.add_argument(
         "--cold-start",
-        type=_positive(float),
+        type=positive(float),
         default=0,
         metavar="SECONDS",
         help="how long after the first request the backends come up",
@@ -100,7 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     fleet.add_argument(
         "--link-gigabits",
-        type=_positive(float),
+        type=positive(float),
         default=LINK_GIGABITS,
         metavar="N",
         help="a second, at which a decoder pulls blocks (default: %(default)g)",
@@ -132,46 +120,67 @@ def run(args: argparse.Namespace) -> int:
         variants = list(_variants(args))
         if args.chart:
             report.check_chart(args.chart)
-        name, backends, workload = _traffic(args)
-        pools = _prefill_pools(_words(args.prefill_backends), backends)
+        traffic = load_traffic(args, _say)
+        pools = _prefill_pools(words(args.prefill_backends), traffic.backends)
     except SettingsError as error:
         return _fail(*map(_in_flag_terms, error.faults))
     except TraceError as error:
         return _fail(str(error))
     except report.ChartError as error:
         return _fail(f"--chart: {error}")
-    spec = EngineSpec(args.cache_tokens, args.chunked_prefill)
-    cluster = Cluster([spec] * backends, args.replicas, args.cold_start)
-    rows = []
-    for number, (prefillers, variant) in enumerate(runs := [*product(pools, variants)], 1):
-        label = variant.label + f" prefill={prefillers}" * any(pools)
-        progress = _Progress(f"[{number}/{len(runs)}] {label}")
-        divided = replace(cluster, prefillers=prefillers, link_gigabits=args.link_gigabits)
-        results = Simulation(workload, divided, variant.scheduler, args.seed).run(progress.show)
-        progress.finish()
-        about = {"strategy": variant.strategy, "label": label, "settings": variant.given}
-        fleet = {"workload": name, "backends": backends, "prefill_backends": prefillers}
-        rows.append(about | fleet | results.figures())
-    if best := division.recommend(rows):
+    title = f"{traffic.name}: {traffic.summary} on {traffic.backends:,} backends (simulated)"
+    if args.json:
+        _say(title)
+    rows = list(_play(traffic, pools, variants, args))
+    notes: list[str] = []
+    if is_sweep(args):
+        notes += sweep.verdicts(rows, args.ttft_target)
+    elif best := division.recommend(rows):
         best["recommended"] = True
-    title = f"{name}: {workload.requests:,} requests on {backends:,} backends (simulated)"
-    print(json.dumps(rows, indent=2) if args.json else f"{title}\n\n{report.table(rows)}")
-    if best and not args.json:
-        print(f"\n{division.advice(best, rows)}")
+        notes.append(division.advice(best, rows))
+    if args.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print(*filter(None, (title, report.table(rows), "\n".join(notes))), sep="\n\n")
     if args.chart:
         try:
-            report.draw(rows, title, args.chart)
+            (sweep.draw if is_sweep(args) else report.draw)(rows, title, args.chart)
         except OSError as error:
             return _fail(f"--chart: cannot write {args.chart}: {error.strerror}")
     return 0
 
 
+def _play(
+    traffic: Traffic, pools: list[int], variants: list[_Variant], args: argparse.Namespace
+) -> Iterator[report.Row]:
+    cluster = replace(
+        Cluster.of(traffic.spec, traffic.backends, traffic.slowdown),
+        replicas=args.replicas,
+        shared=args.redis,
+        cold_start=args.cold_start,
+        link_gigabits=args.link_gigabits,
+    )
+    runs = [*product(traffic.workloads.items(), pools, variants)]
+    for number, ((agents, workload), prefillers, variant) in enumerate(runs, 1):
+        label = variant.label + f" prefill={prefillers}" * any(pools)
+        progress = _Progress(f"[{number}/{len(runs)}] {label}" + f" agents={agents}" * bool(agents))
+        divided = replace(cluster, prefillers=prefillers)
+        results = Simulation(workload, divided, variant.scheduler, args.seed).run(progress.show)
+        progress.finish()
+        row: report.Row = {"strategy": variant.strategy, "label": label, "settings": variant.given}
+        row |= {"workload": traffic.name, "backends": traffic.backends}
+        row |= {"prefill_backends": prefillers} | ({"agents": agents} if agents else {})
+        yield row | traffic.facts | results.figures()
+
+
 def _variants(args: argparse.Namespace) -> Iterator[_Variant]:
-    values = {name: words for name in _SETTINGS if (words := _words(getattr(args, name)))}
+    values = {name: each for name in _SETTINGS if (each := words(getattr(args, name)))}
+    if is_sweep(args) and not (args.strategy or max(map(len, values.values()), default=0) > 1):
+        values.setdefault("max_cache_wait", ["off", "8m"])
     varied = [name for name in values if len(values[name]) > 1]
     usual = _RAMP_STRATEGIES if args.workload == "ramp" else _DEFAULT_STRATEGIES
-    strategies = _words(args.strategy) or (
-        ["adaptive"] if varied or args.prefill_backends else usual
+    strategies = words(args.strategy) or (
+        ["adaptive"] if varied or args.prefill_backends or is_sweep(args) else usual
     )
     tenants = {"tenants_file": args.tenants_file} if args.tenants_file else {}
     for strategy, *combination in product(strategies, *values.values()):
@@ -184,25 +193,13 @@ def _variants(args: argparse.Namespace) -> Iterator[_Variant]:
         yield _Variant(strategy, label, given, settings)
 
 
-def _prefill_pools(words: list[str], backends: int) -> list[int]:
-    if [word.lower() for word in words] == ["auto"]:
+def _prefill_pools(given: list[str], backends: int) -> list[int]:
+    if [word.lower() for word in given] == ["auto"]:
         return division.divisions(backends)
-    if not all(word.isdecimal() and len(word) < 9 and int(word) < backends for word in words):
+    if not all(word.isdecimal() and len(word) < 9 and int(word) < backends for word in given):
         fault = f"expected auto, or whole numbers from 0 to {backends - 1}"
         raise SettingsError([f"{PREFIX}PREFILL_BACKENDS: {fault}"])
-    return [*map(int, words)] or [0]
-
-
-def _traffic(args: argparse.Namespace) -> tuple[str, int, Workload]:
-    if args.trace:
-        name, backends = args.trace.name, args.backends or _TRACE_BACKENDS
-        workload = Workload(read_trace(args.trace, _say).conversations[: args.requests])
-    else:
-        name = args.workload or _DEFAULT_WORKLOAD
-        scenario = SCENARIOS[name]
-        backends = args.backends or scenario.backends
-        workload = scenario.build(args.seed, backends, args.requests or scenario.requests)
-    return name, backends, workload.scaled(args.load)
+    return [*map(int, given)] or [0]
 
 
 class _Progress:
@@ -220,23 +217,6 @@ class _Progress:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
         else:
             _say(f"{self._label}: 100%")
-
-
-def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if 0 < (number := kind(text)) < math.inf:
-                return number
-        except ValueError:
-            pass
-        wanted = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"expected {wanted} above 0, not {text!r}")
-
-    return parse
-
-
-def _words(values: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(" ".join(values or ()).replace(",", " ").split()))
 
 
 def _flag(setting: str) -> str:

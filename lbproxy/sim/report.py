@@ -31,8 +31,16 @@ _COLUMNS = (
     _Column("itl_mean", "ITL mean", 1000, "{:.1f} ms"),
     _Column("itl_p99", "ITL p99", 1000, "{:.0f} ms"),
     _Column("throughput", "req/s", 1, "{:.1f}"),
+    _Column("tokens_per_second", "tokens/s", 1, "{:,.0f}"),
     _Column("top_share", "top share", 100, "{:.1f}%"),
     _Column("peak_inflight", "peak open", 1, "{:,}"),
+)
+_OF_SWEEPS = (
+    _Column("agents", "agents", 1, "{:,}"),
+    _Column("working_set", "working set", 1, "{:.2f}"),
+    _COLUMNS[0],
+    _Column("tokens_per_second", "tokens/s", 1, "{:,.0f}"),
+    *(_Column(f"ttft_{n}", f"TTFT {n}", 1, "{:,.1f} s") for n in ("mean", "p50", "p90", "max")),
 )
 _REFUSED = _Column("refused", "refused", 1, "{:,}")
 _OF_SPLITS = (
@@ -43,9 +51,8 @@ _CHARTED = ("hit_rate", "ttft_mean", "ttft_p99", "itl_mean", "top_share", "peak_
 
 
 def table(rows: list[Row]) -> str:
-    columns: tuple[_Column, ...] = (
-        (*_COLUMNS, _REFUSED) if any(row["refused"] for row in rows) else _COLUMNS
-    )
+    columns: tuple[_Column, ...] = _OF_SWEEPS if "agents" in rows[0] else _COLUMNS
+    columns += (_REFUSED,) if any(row["refused"] for row in rows) else ()
     columns += _OF_SPLITS if any(row.get("prefill_backends") for row in rows) else ()
     lines = [["strategy", *(column.title for column in columns)]]
     for row in rows:

@@ -10,8 +10,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from lbproxy.routing.prompt import Prompt
+from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.workload import Conversation, Turn, Workload, extend
 
+# Agents need models with small keys and values: a cache holds more, and reads each token sooner.
+BACKENDS, ENGINE = 4, EngineSpec(2_237_040, context_token_seconds=15e-9)
+LONGEST_PAUSE = 10
 RAMP_SECONDS = 120
 WINDOW = (300, 1500)
 _GENERATED_SESSIONS = 300
@@ -34,6 +38,9 @@ class Session(NamedTuple):
     preamble_tokens: int
     """Tools and system prompt. Sessions whose preambles are of one size share them."""
     steps: list[Step]
+
+    def paused_seconds(self, longest_pause: float) -> float:
+        return sum(min(step.pause_before, longest_pause) for step in self.steps)
 
     def turns(self, name: object, longest_pause: float) -> Iterator[Turn]:
         preamble = Prompt()
@@ -74,6 +81,32 @@ class _Agent:
         yield from islice(session.turns(self.seed, self.longest_pause), first, None)
         for number in count():
             yield from random.choice(self.sessions).turns((self.seed, number), self.longest_pause)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    session: Session
+    name: int
+    longest_pause: float
+
+    def __iter__(self) -> Iterator[Turn]:
+        return self.session.turns(self.name, self.longest_pause)
+
+
+def each_once(sessions: Sequence[Session], longest_pause: float) -> Workload:
+    replays = (_Replay(session, n, longest_pause) for n, session in enumerate(sessions))
+    return Workload([Conversation(0, replay) for replay in replays])
+
+
+def first_steps(sessions: list[Session], limit: int | None) -> list[Session]:
+    if limit is None:
+        return sessions
+    kept = []
+    for session in sessions:
+        if steps := session.steps[:limit]:
+            kept.append(session._replace(steps=steps))
+            limit -= len(steps)
+    return kept
 
 
 def swarm(sessions: Sequence[Session], agents: int, longest_pause: float, seed: int) -> Workload:

@@ -99,3 +99,20 @@ def test_an_abort_frees_a_sequence_at_any_stage():
     assert server.clock.time() < 1.5
     assert [sequence.finished for sequence in (decoding, prefilling, waiting)] == [None] * 3
     assert (server.engine.running, server.engine.cache.pinned_tokens) == (0, 0)
+
+
+def test_answers_that_outgrow_the_cache_preempt_the_newest_which_is_computed_again():
+    server = Server(cache_tokens=3000)
+    first, second = server.submit("a", 1000, 900), server.submit("b", 1000, 900)
+    server.clock.run()
+    engine = server.engine
+    assert (engine.preemptions, engine.generated_tokens, engine.cache.pinned_tokens) == (1, 1800, 0)
+    assert second.first_token < first.finished < second.finished
+
+
+@pytest.mark.parametrize(("offload_tokens", "cached"), [(0, 0), (2500, 256), (4000, 1023)])
+def test_an_offload_tier_keeps_what_the_cache_has_lost(offload_tokens, cached):
+    server = Server(cache_tokens=1100, offload_tokens=offload_tokens)
+    for name in "abc":
+        server.cached_tokens(name, 1024)
+    assert server.cached_tokens("a", 1024) == cached

@@ -7,6 +7,7 @@ import pytest
 
 from lbproxy.commands import simulate
 from lbproxy.sim.scenarios import SCENARIOS
+from tests.sim.test_traces import WEKA
 
 TRACE = Path(__file__).with_name("trace-log-v1.jsonl")
 
@@ -91,7 +92,7 @@ def test_a_cold_start_is_refused_or_sat_out(command, figures):
 
 def test_a_trace_gives_a_table_and_a_chart(command, tmp_path):
     status, output, _ = command("--strategy adaptive --trace", TRACE, "--chart", tmp_path / "c.svg")
-    assert (status, "3 requests on 8 backends (simulated)" in output) == (0, True)
+    assert (status, "3 requests over 3.0 s, 1 a second, on 8" in output) == (0, True)
     assert output.splitlines()[3].split()[:2] == ["adaptive", "30.0%"]
     assert "<svg" in (tmp_path / "c.svg").read_text()
 
@@ -105,6 +106,9 @@ def test_a_trace_gives_a_table_and_a_chart(command, tmp_path):
         ("--backends 0", "above 0"),
         ("--load nan", "above 0"),
         ("--trace missing.jsonl", "cannot read missing.jsonl"),
+        ("--agents many", "--agents: expected auto"),
+        ("--workload chat --agents 5", "need --workload swarm"),
+        ("--workload swarm --load 2", "use --agents"),
         ("--chart chart.docx", "should end in .png"),
         ("--chart missing/chart.png", "no folder"),
     ],
@@ -145,3 +149,18 @@ def test_a_transfer_takes_the_time_of_its_bytes(figures):
         for speed in (200, 20)
     )
     assert slow - fast == pytest.approx(20_000 * 128 * 1024 * 8 * (1 / 20e9 - 1 / 200e9), rel=0.2)
+
+
+def test_weka_traces_play_once_each(figures, tmp_path):
+    (tmp_path / "t.jsonl").write_text(f"{json.dumps(WEKA)}\n" * 3)
+    line = "--strategy adaptive --trace"
+    assert figures(line, tmp_path)["adaptive"]["requests"] == 12
+    assert figures(line, tmp_path, "--requests", 5)["adaptive"]["requests"] == 5
+
+
+def test_a_sweep_says_how_many_agents_a_fleet_carries(command, tmp_path):
+    status, output, _ = command("--agents 6,40 --backends 1 --chart", tmp_path / "c.svg")
+    assert (status, output.count("carries 6 agents, but not 40,")) == (0, 2)
+    off, on = (int(line.split()[5].replace(",", "")) for line in output.splitlines()[5:7])
+    assert on > 2 * off
+    assert "Output tokens a second" in (tmp_path / "c.svg").read_text()

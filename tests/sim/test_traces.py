@@ -1,3 +1,4 @@
+import gzip
 import json
 import resource
 import subprocess
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lbproxy.observe.trace import TraceLog, tenant_label
-from lbproxy.sim.traces import TraceError, read_trace
+from lbproxy.sim.traces import TraceError, read_traces
 from tests.routing.harness import chat, text
 
 VERSION_1 = Path(__file__).with_name("trace-log-v1.jsonl")
@@ -18,12 +19,12 @@ def mooncake(timestamp=0, input_length=1000, hash_ids=(1, 2), **changes):
     return json.dumps(row | {"hash_ids": hash_ids} | changes)
 
 
-def read(path, lines=None):
+def read(path, lines=None, more=(), **options):
     if lines is not None:
         path.write_text("\n".join(lines))
     warnings = []
-    conversations = read_trace(path, warnings.append).conversations
-    return [(start, *requests[0][:2]) for start, requests in conversations], warnings
+    conversations = read_traces([path, *more], warnings.append, **options).conversations
+    return [(start, *next(iter(requests))[:2]) for start, requests in conversations], warnings
 
 
 def write(path, *rows):
@@ -135,3 +136,92 @@ def test_a_long_prompt_survives_the_log(tmp_path):
     prompt = chat(text("long", 100_000))
     write(tmp_path / "t", (prompt, 1, 1))
     assert read(tmp_path / "t")[0][0][1].blocks == prompt.blocks
+
+
+def starts(*args, **options):
+    return [start for start, *_ in read(*args, **options)[0]]
+
+
+def test_times_in_seconds_are_read_right_or_refused(tmp_path):
+    path = tmp_path / "t"
+    assert starts(path, [mooncake(1.8e9), mooncake(1.8e9 + 2)]) == [1.8e9, 1.8e9 + 2]
+    for step in (1, 2.5):
+        with pytest.raises(TraceError, match="--time-unit s"):
+            read(path, [mooncake(n * step) for n in range(20)])
+        assert (starts(path, time_unit="s")[1], starts(path, time_unit="ms")[1]) == (
+            step,
+            step / 1000,
+        )
+    assert starts(path, [mooncake(n * 20) for n in range(20)])[1] == 0.02
+
+
+def test_several_files_a_folder_and_gzip_play_as_one(tmp_path):
+    one, two = tmp_path / "a.jsonl", tmp_path / "b.jsonl.gz"
+    two.write_bytes(gzip.compress(mooncake(1000).encode()))
+    (tmp_path / "notes.txt").write_text("From Monday")
+    assert starts(one, [mooncake(0), mooncake(2000)], [two]) == starts(tmp_path) == [0, 1, 2]
+    with pytest.raises(TraceError, match="formats do not mix"):
+        read(one, more=[VERSION_1])
+    two.write_bytes(two.read_bytes()[:-9])
+    with pytest.raises(TraceError, match="damaged gzip"):
+        read(two)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {}}',
+        '[{"id": "1", "conversations": [{"from": "human", "value": "Hello"}]}]',
+        "time,prompt,answer",
+        "",
+    ],
+)
+def test_another_format_is_refused_with_the_names_of_those_that_play(tmp_path, line):
+    with pytest.raises(TraceError, match=r"trace log, Mooncake's, WEKA's .* and Azure's"):
+        read(tmp_path / "t", [line])
+
+
+@pytest.mark.parametrize(("delimiter", "zone"), [(",", "00"), (";", "+00:00"), ("\t", "Z")])
+def test_azures_csv_gives_times_and_lengths_and_shares_nothing(tmp_path, delimiter, zone):
+    lines = [
+        "Monday",
+        "TIMESTAMP,ContextTokens,GeneratedTokens",
+        "2024-05-10 00:00:00.25000Z,700,9",
+    ]
+    lines += ["", "2024-05-10 00:00:02.75000Z,700,0"]
+    lines = [line.replace(",", delimiter).replace("Z", zone) for line in lines]
+    (first, second), _ = read(tmp_path / "t", lines)
+    assert (second[0] - first[0], first[1].tokens, first[2]) == (2.5, 700, 9)
+    assert not set(first[1].blocks) & set(second[1].blocks)
+    with pytest.raises(TraceError, match="line 6: '5/10/24 0:01' is not a time"):
+        read(tmp_path / "t", [*lines, f"5/10/24 0:01{delimiter}1{delimiter}1"])
+
+
+def weka_request(t, ids, **more):
+    return {"t": t, "type": "s", "in": 64 * len(ids) + 9, "out": 7, "hash_ids": ids} | more
+
+
+WEKA = {
+    "block_size": 64,
+    "tool_tokens": 200,
+    "system_tokens": 56,
+    "requests": [
+        weka_request(0, [*range(16)], api_time=4),
+        weka_request(9, [*range(24)], type="n"),
+        {"t": 10, "type": "subagent", "requests": [weka_request(0, [90, 91], think_time=1)]},
+        weka_request(30, [*range(20), 50], think_time=3),
+    ],
+}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_weka_session_keeps_its_sizes_pauses_and_prefixes(tmp_path, indent):
+    (tmp_path / "t").write_text(json.dumps(WEKA, indent=indent))
+    [session] = read_traces([tmp_path / "t"], print).sessions
+    first, second, helper, last = session.turns("name", 60)
+    assert [turn.prompt.tokens for turn in (first, second, helper, last)] == [1033, 1545, 137, 1353]
+    assert [turn.pause for turn in (first, second, helper)] == [5, 1, 3]
+    assert (first.prompt.stream, second.prompt.stream) == (True, False)
+    assert second.prompt.blocks[:5] == first.prompt.blocks == last.prompt.blocks[:5]
+    assert last.prompt.blocks[5] not in second.prompt.blocks
+    assert helper.prompt.blocks[0] not in first.prompt.blocks
