@@ -1,6 +1,6 @@
 """Measures what the scheduler costs: per decision, per waiting request, and in memory.
 
-python benchmarks/scheduler.py [decisions] [queue] [memory]
+python benchmarks/scheduler.py [decisions] [queue] [conversations] [memory]
 
 Filling the queues takes about four minutes.
 """
@@ -10,6 +10,7 @@ import sys
 import time
 import tracemalloc
 from collections import deque
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -22,6 +23,7 @@ from lbproxy.routing.queue import Waiter
 from lbproxy.routing.scheduler import Scheduler
 from lbproxy.routing.strategies import make_strategy
 from lbproxy.settings import Settings
+from lbproxy.sim.clock import VirtualClock
 from lbproxy.sim.scenarios import EMPTY, SCENARIOS
 from lbproxy.sim.workload import extend
 
@@ -120,6 +122,45 @@ async def queue() -> None:
     print(f"600 waiting, by adapters       6: {few:5.1f}  600: {many:5.1f}  {many / few:.2f}x")
 
 
+def turn_microseconds(total: int) -> float:
+    """Half of the conversations fit in four caches. Turns and pauses take a second each."""
+    clock, tokens, random = VirtualClock(), 8000, Random(1)
+    policy = Settings.from_values({}).policy()
+    scheduler, turns = Scheduler(policy, make_strategy("adaptive"), clock), count()
+    scheduler.add(backends := [Backend(str(number)) for number in range(4)])
+    for backend in backends:
+        backend.cache.resize(total * tokens // 8)
+        backend.cache.overflows, backend.cache.payoff.token_seconds = True, 40 / total / tokens
+        scheduler.admission.review(backend)
+
+    def ask(prompt: Prompt) -> None:
+        def serve(booking: object) -> None:
+            assert isinstance(booking, Booking)
+            next(turns)
+            booking.first_token()
+            clock.call_later(1, booking.release)
+            clock.call_later(1.5 + random.random(), lambda: ask(prompt))
+
+        if booking := scheduler.place(prompt):
+            serve(booking)
+        else:
+            scheduler.hold(prompt, serve)
+
+    for name in range(total):
+        clock.call_later(2 * random.random(), partial(ask, extend(EMPTY, name, tokens)))
+    clock.run(until=10)
+    first, began = next(turns), time.process_time()
+    clock.run(until=10 + 400_000 / total)
+    assert scheduler.admission.queue.count > total / 3
+    return (time.process_time() - began) / (next(turns) - first) * 1e6
+
+
+async def conversations() -> None:
+    few, many = map(turn_microseconds, (100, 10_000))
+    print("Microseconds per turn past the cliff, by the number of conversations")
+    print(f"100: {few:.0f}  10,000: {many:.0f}  {many / few:.2f}x")
+
+
 async def memory() -> None:
     print("MiB in use under endless unique prompts, after each 200,000 requests")
     for backends, tokens in ((8, 2000), (1000, 100)):
@@ -136,7 +177,12 @@ async def memory() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"decisions": decisions, "queue": queue, "memory": memory}
+    parts = {
+        "decisions": decisions,
+        "queue": queue,
+        "conversations": conversations,
+        "memory": memory,
+    }
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"{', '.join(unknown)}: expected any of {', '.join(parts)}")
     for name in sys.argv[1:] or parts:

@@ -54,6 +54,14 @@ groups:
         annotations:
           summary: "Requests are refused with {{ $labels.error }}. The fleet is too small for the load."
 
+      # Real fleets start to lose conversations before their caches are quite full.
+      - alert: LbproxyCacheCliff
+        expr: max by (model) (avg_over_time(lbproxy_working_set_ratio[5m])) > 0.8
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Live conversations need {{ $value | humanizePercentage }} of the caches of {{ $labels.model }}. Past 100% they take turns."
+
       - alert: LbproxySlowFirstToken
         expr: histogram_quantile(0.95, sum by (le) (rate(lbproxy_ttft_seconds_bucket[5m]))) > 10
         for: 10m

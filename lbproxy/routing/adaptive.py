@@ -22,15 +22,12 @@ HOLDERS_SEARCHED = 64
 MOVE_COST = 10  # Per token prefilled again: it also delays others, and evicts their prefixes.
 COPY_COST = 2.5  # Per token of a common prefix, over the root of its heat: later requests use it.
 LEAVING_COST = 4096  # For taking a conversation or session off its backend, however short it is.
-DEMAND_COST = 1.1  # A cold prompt can go anywhere, unlike those that come for a backend's cache.
 BACKLOG_COST = 2.5  # Per token ahead: the request waits for it, then delays whoever comes next.
-CROWD_COST = 30  # Per open request, which lengthens every step.
-CONTEXT_PER_REQUEST = 20_000  # Open prompts of this many tokens crowd as much as one more request.
+CROWD_COST = 50  # Per open request. Without it, short prompts would all follow a cached prefix.
 EMPTY_CROWD = 0.3
-CROWD_EXPONENT = 0.4
-PREFILLING_SHARE = 0.12  # Prompts that share a step all wait for the whole of it.
+CROWD_EXPONENT = 0.4  # Of the open requests, each of which lengthens every step.
 HOME_DISCOUNT = 0.75
-FORMER_HOME_SHARE = 0.25
+FORMER_HOME_SHARE = 0.25  # The cache may be larger than we know.
 
 
 class Adaptive:
@@ -68,7 +65,7 @@ def _score(
     continues = match.continues and common < known == match.tokens
     hinted, copy_cost = prompt.affinity is not None, COPY_COST / sqrt(heat)
     discount = 1 - HOME_DISCOUNT * (1 if hinted else pace.unseen_hits)
-    scores, in_demand = {}, candidates.index.in_demand
+    scores = {}
     # Where a conversation went last stays the best guess long after it may have been evicted.
     outlived = match.tokens > max(known, prompt.tokens // 2)
     former_home = candidates.index.last_holder(match.path[-1][0]) if outlived else None
@@ -80,14 +77,11 @@ def _score(
         at_home = tokens == known if continues else backend is owner
         if not at_home and (continues or hinted):
             work += LEAVING_COST
-        if not tokens and group.load and in_demand(backend):
-            work *= DEMAND_COST
-        smallness, prefill = mean_weight / backend.weight, backend.prefill
-        crowd = (backend.load + backend.context / CONTEXT_PER_REQUEST) * smallness
+        smallness = mean_weight / backend.weight
+        crowd = backend.load * smallness
         score = work + BACKLOG_COST * backend.backlog * smallness + CROWD_COST * crowd
         score *= (crowd + EMPTY_CROWD) ** CROWD_EXPONENT
-        score *= 1 + PREFILLING_SHARE * (backend.inflight - prefill.decoding)
-        if prefill.lags:
+        if backend.prefill.lags:
             score *= pace.slowness(backend) ** 2
         if backend is former_home:
             score *= FORMER_HOME_SHARE

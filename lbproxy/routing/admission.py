@@ -4,7 +4,8 @@ Nothing here acts until a cache overflows. Then:
 
 - A resident, whose conversation is in a backend's working set, goes there at once. So does a
   short prompt, anywhere.
-- Any other request needs room in a working set, and waits for it in line.
+- Any other request needs room in a working set, and waits for it in line. Only a backend
+  with nothing to do takes it without.
 - A resident gives up its place, between two turns, if the cache is overfull or if the place is
   claimed: by a better priority, or by a request that has waited long enough.
 """
@@ -30,7 +31,6 @@ from lbproxy.routing.queue import Line, Queue, Reach, Waiter
 
 PATIENCE = 5  # In times to prefill a whole cache, when as many tokens wait as the caches hold.
 MIN_TURNS = 4  # That a resident gets for its prefill, before an equal may claim its place.
-IDLE = 0.12  # A backend whose open requests take this little of its cache has time for a prefill.
 OVERFULL_FOR_THE_URGENT = 1.1  # Until then, residents of a worse priority are left to make room.
 LOOKS_PER_PAUSE = 16
 MIN_LOOK_SECONDS, MAX_LOOK_SECONDS = 0.01, 1.0
@@ -104,13 +104,14 @@ class Admission:
         """Why a new request has to wait, if it has to. Changes nothing."""
         if not self._concerns(prompt, group):
             return None
+        self._working_set.expire()
         match = self._placer.index.match(prompt)
         if home := self._home(prompt, match, group.members):
-            return None if self._is_idle(home) else self._reason_to_yield(prompt, match, home)
+            return self._reason_to_yield(prompt, match, home) if home.load else None
         if any(_overlaps(reach, group) for reach in self.queue.lines):
             return "other conversations are waiting for room in a cache"
         backend = self._best_place(prompt, match, group.members)
-        if self._fits(prompt, match, backend) or self._is_idle(backend):
+        if self._fits(prompt, match, backend) or not backend.load:
             return None
         return "no cache has room for its conversation"
 
@@ -135,7 +136,8 @@ class Admission:
         waiter.asked_at = self._first_asked[key] = since if now - since < 2 * limit else now
         if len(self._first_asked) > MAX_PLACES_KEPT + self.queue.count:
             self._first_asked.popitem(last=False)
-        need = max(1, prompt.tokens - match.live_tokens())
+        lingering = before.own if before and before.run else 0
+        need = max(1, prompt.tokens - match.live_tokens() + lingering)
         self.waiters[waiter] = _Want(need, barred)
         reach = _reach(self._group_of(waiter))
         self.queue.add(waiter, reach, self._order.place(prompt, need, waiter.asked_at))
@@ -264,7 +266,9 @@ class Admission:
     def _serve(self, line: Line, group: Group) -> None:
         """Admit those at the front that fit. The others claim the room that they will need."""
         overdue_since = self._clock.time() - self._patience(line, group)
-        idle = list(filter(self._is_idle, group.members))
+        for member in group.members:
+            member.cache.wanted = True
+        idle = [backend for backend in group.members if not backend.load]
         by_room = sorted((-self._unclaimed(b), n, b) for n, b in enumerate(group.members))
         length = min(MAX_FRONT, FRONT_PER_BACKEND * len(group.members))
         front, in_order = deque(line.front(length)), True
@@ -280,11 +284,11 @@ class Admission:
             if backend is None and self._fits(prompt, match, roomiest):
                 backend = roomiest
             while backend is None and idle:
-                backend = last if self._is_idle(last := idle.pop()) else None
+                backend = None if (last := idle.pop()).load else last
             if backend is None or waiter.is_remote:
                 need, overdue = _need(prompt, match, roomiest), waiter.asked_at < overdue_since
                 self._claims.setdefault(roomiest, []).append(_Claim(need, prompt.priority, overdue))
-                roomiest.cache.wanted, in_order = True, False
+                in_order = False
             else:
                 self._admit(waiter, backend)
                 if not line.lanes:
@@ -306,7 +310,7 @@ class Admission:
         roomiest = max(among, key=lambda b: self._room(b) + match.live_on(b))
         if self._fits(prompt, match, roomiest):
             return roomiest
-        return next(filter(self._is_idle, among), roomiest)
+        return next((backend for backend in among if not backend.load), roomiest)
 
     def _former_home(
         self, prompt: Prompt, match: Match, among: Collection[Backend]
@@ -328,16 +332,13 @@ class Admission:
     def _fits(self, prompt: Prompt, match: Match, backend: Backend) -> bool:
         return _need(prompt, match, backend) <= self._room(backend)
 
-    def _is_idle(self, backend: Backend) -> bool:
-        return backend.load * self._working_set.typical_tokens <= IDLE * backend.cache.tokens
-
     def _patience(self, line: Line, group: Group) -> float:
         """Each swap costs a prefill. By the root, waits and that cost share a growing line."""
         caches = [backend.cache for backend in group.members]
         excess = self._waiting_tokens[line.reach] / sum(cache.tokens for cache in caches)
-        refills = [cache.tokens * cache.token_seconds for cache in caches if cache.token_seconds]
-        seconds = PATIENCE * fmean(refills or [0]) * sqrt(excess)
-        return min(seconds, self._policy.max_cache_wait / 2)
+        refills = [c.tokens * seconds for c in caches if (seconds := c.payoff.token_seconds)]
+        patience = PATIENCE * fmean(refills or [0]) * sqrt(excess)
+        return min(patience, self._policy.max_cache_wait / 2)
 
 
 def _reach(group: Group) -> Reach:

@@ -25,9 +25,9 @@ class Backend:
     """
 
     __slots__ = (
-        "backlog", "cache", "context", "easing", "groups", "held_until",
-        "in_demand_until", "inflight", "is_prefiller", "last_chosen", "load", "models", "name",
-        "pending", "prefill", "presumed", "standing", "weight",
+        "backlog", "cache", "easing", "groups", "held_until", "inflight", "is_prefiller",
+        "last_chosen", "load", "models", "name", "pending", "prefill", "presumed", "standing",
+        "weight",
     )  # fmt: skip
 
     def __init__(self, name: str, weight: float = 1.0) -> None:
@@ -41,7 +41,6 @@ class Backend:
 
         self.inflight = 0  # This replica's part of `load`.
         self.pending = 0  # This replica's part of `backlog`.
-        self.context = 0  # The prompt tokens of this replica's open requests.
         self.last_chosen = 0
         self.prefill = PrefillState()
 
@@ -54,7 +53,6 @@ class Backend:
         self.groups: list[Group] = []
 
         self.cache = Cache()
-        self.in_demand_until = 0  # In requests that the index has seen.
 
     def __repr__(self) -> str:
         return f"Backend({self.name!r}, load={self.load})"

@@ -8,6 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from lbproxy.routing.evidence import Evidence
+from lbproxy.routing.payoff import Payoff
 from lbproxy.routing.recency import Recency
 
 ASSUMED_TOKENS = 1_000_000  # Of a cache whose size is not given.
@@ -20,6 +21,7 @@ STEP_GROWTH = 1.3
 SHORTEST_TRIAL, LONGEST_TRIAL = 0.25, 2  # In prompt tokens, over the size.
 
 FILL = 0.94  # Of a cache; the rest is for answers, and for conversations to grow into.
+SETTLED = 1.1  # Above this, the backend is still working off what came before admission.
 RETURNING = 0.6  # Traffic that repeats less of itself than this has no working set to protect.
 # Shares of a backend's time spent on prefilling again: with requests queued there, and without.
 WASTE, GROSS_WASTE = 0.15, 0.5
@@ -49,20 +51,16 @@ class Cache:
         self.overflows = False
         """Whether it has been seen to lose conversations, and cannot afford to."""
         self.wanted = False
-        """Whether somebody has lately waited for it."""
-        self.token_seconds = 0.0
-        """The time that it takes to prefill a token."""
+        """Whether somebody has waited for it since the last reading."""
 
         self.id = 0  # Changes on a restart, which voids the index's entries for it.
         self.written = 0  # Tokens that have passed through it: the index's clock.
         self.recency = Recency()
         self.evidence: Evidence | None = None  # None until the backend has reported something.
+        self.payoff = Payoff()
 
         self._step = STEP_IF_GUESSED
-        self._is_futile = False
-        self._ours = self._theirs = 0.0
-        self._missed = self._missing_since = 0.0
-        self._best_token_seconds = inf
+        self._ours = self._theirs = self._read_at = 0.0
 
     def resize(self, tokens: int | None) -> None:
         if tokens != self.given:
@@ -72,73 +70,82 @@ class Cache:
     def restart(self, new_id: int) -> None:
         self.id, self.evidence = new_id, None
 
-    def read(self, reading: Reading, load: int, token_seconds: float | None, now: float) -> None:
-        """`load` is what we know to be open there; `token_seconds` is from its first tokens."""
+    def read(
+        self, reading: Reading, now: float, load: int, token_seconds: float | None, pause: float
+    ) -> None:
+        """The rest is our own view: its open requests, its first tokens' pace, the mean pause."""
+        seconds, self._read_at = now - self._read_at, now
         if (evidence := self.evidence) is None:
-            self.evidence = Evidence()
-            self.evidence.clear(now)
-            self._missed, self._missing_since = 0, now
+            self.evidence = Evidence(now)
             return
         evidence.count(reading.queried, reading.found, reading.waiting)
-        self._time_prefill(reading.queried - reading.found, token_seconds or inf, now)
+        self.payoff.time_prefill(
+            reading.queried - reading.found, seconds, self.tokens, token_seconds
+        )
+        self.payoff.rest(reading.queried / self.tokens)
         self._ours = MEMORY * self._ours + load + 1
         self._theirs = MEMORY * self._theirs + reading.running + reading.waiting
-        if not self.wanted and self.working_set < self.tokens / 2:
-            self.overflows = False
-        found = evidence.found
         if self._theirs > STRANGERS * self._ours:
             self.overflows = False
             evidence.clear(now)
-        elif evidence.tokens >= SHORTEST_TRIAL * min(self.tokens, 2 * self.working_set or inf):
-            waste = (evidence.repeated - (found or 0)) * self.token_seconds
-            is_gross = token_seconds is not None and waste > GROSS_WASTE * (now - evidence.since)
-            hurts = is_gross or (evidence.was_congested and waste > WASTE * (now - evidence.since))
-            if found is None or self._judge(evidence, found, hurts):
-                evidence.clear(now)
-
-    def _judge(self, evidence: Evidence, found: float, hurts: bool) -> bool:
-        """Return whether the evidence is used up."""
-        returns = evidence.returning > RETURNING
-        expected = evidence.hits(self.tokens)
-        doubt, is_over = evidence.doubt(expected), True
-        if found > expected + doubt:
-            most = min(found, evidence.hits(inf))
-            if (size := evidence.size_for(most - doubt / 2)) > self.tokens:
-                self._step = max(self._step, min(LARGEST_STEP, (size / self.tokens - 1) / 2))
-                self.tokens = size
-        elif found < expected - doubt and returns and (hurts or self.overflows):
-            self._shrink(evidence.size_for(found + doubt / 2))
-        elif is_over := evidence.tokens >= LONGEST_TRIAL * self.tokens:
-            self.overflows &= returns
-            if found >= expected - doubt / 2:
-                self._probe()
-            self.wanted = False
-        if hurts and returns and self.working_set > FILL * self.tokens and not self._is_futile:
-            self.overflows = True
-        return is_over
-
-    def _shrink(self, fitting: int) -> None:
-        self._step = STEP_IF_MEASURED
-        if self._is_futile:
             return
-        in_use = min(self.tokens, self.working_set)
-        self.tokens = min(self.tokens, max(fitting, round((1 - LARGEST_CUT) * in_use)))
-        if self.tokens < (LEAST_SHARE_OF_GIVEN * self.given if self.given else LEAST_TOKENS):
-            self.tokens, self.overflows, self._is_futile = self.given or ASSUMED_TOKENS, False, True
+        self._consider_stopping(reading.queried, seconds)
+        is_wanted, self.wanted = self.wanted, False
+        if evidence.tokens < SHORTEST_TRIAL * min(self.tokens, 2 * self.working_set or inf):
+            return
+        waste = evidence.prefilled_again * self.payoff.token_seconds
+        is_gross = token_seconds is not None and waste > GROSS_WASTE * (now - evidence.since)
+        hurts = is_gross or (evidence.was_congested and waste > WASTE * (now - evidence.since))
+        returns = evidence.returning > RETURNING
+        may_shrink = returns and (hurts or self.overflows) and not self.payoff.is_resting
+        if evidence.found is None or self._correct_size(
+            evidence, evidence.found, may_shrink, is_wanted
+        ):
+            evidence.clear(now)
+            self.overflows &= returns
+        if hurts and returns and self.working_set > FILL * self.tokens:
+            self.overflows |= self.payoff.is_likely(self.tokens, pause)
 
-    def _probe(self) -> None:
-        """A size that is too small keeps conversations from the depths that would show it."""
-        self._is_futile = False
-        if self.wanted or self.tokens < (self.given or 0):
+    def _consider_stopping(self, served: float, seconds: float) -> None:
+        if not self.wanted or self.payoff.is_resting:
+            self.overflows &= self.working_set >= self.tokens / 2
+        elif self.working_set > SETTLED * self.tokens:
+            self.payoff.start_anew()
+        elif seconds and not self.payoff.pays(served, seconds, self.tokens):
+            self._give_up()
+
+    def _correct_size(
+        self, evidence: Evidence, found: float, may_shrink: bool, is_wanted: bool
+    ) -> bool:
+        """Return whether the evidence is used up."""
+        expected = evidence.hits(self.tokens)
+        doubt = evidence.doubt(expected)
+        if found > expected + doubt:
+            self._grow(evidence.size_for(min(found, evidence.hits(inf)) - doubt / 2))
+        elif found < expected - doubt and may_shrink:
+            self._shrink(evidence.size_for(found + doubt / 2))
+        elif evidence.tokens < LONGEST_TRIAL * self.tokens:
+            return False
+        elif found >= expected - doubt / 2 and (is_wanted or self.tokens < (self.given or 0)):
+            # A size that is too small keeps conversations from the depths that would show it.
             self.tokens += round(self._step * self.tokens)
             self._step = min(LARGEST_STEP, self._step * STEP_GROWTH)
+        return True
 
-    def _time_prefill(self, missed: float, token_seconds: float, now: float) -> None:
-        """Calls that are not streamed show no first token, but the best rate seen is a bound."""
-        self._missed += missed
-        if self._missed >= self.tokens / 2:
-            seconds = (now - self._missing_since) / self._missed
-            self._best_token_seconds = min(self._best_token_seconds, seconds)
-            self._missed, self._missing_since = 0, now
-        if (best := min(2 * token_seconds, self._best_token_seconds)) < inf:
-            self.token_seconds = best
+    def _grow(self, tokens: int) -> None:
+        if tokens > self.tokens:
+            self._step = max(self._step, min(LARGEST_STEP, (tokens / self.tokens - 1) / 2))
+            self.tokens = tokens
+
+    def _shrink(self, tokens: int) -> None:
+        in_use = min(self.tokens, self.working_set)
+        self.tokens = min(self.tokens, max(tokens, round((1 - LARGEST_CUT) * in_use)))
+        self._step = STEP_IF_MEASURED
+        self.payoff.start_anew()
+        if self.tokens < (LEAST_SHARE_OF_GIVEN * self.given if self.given else LEAST_TOKENS):
+            self.tokens = self.given or ASSUMED_TOKENS
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self.overflows = False
+        self.payoff.give_up()

@@ -30,12 +30,12 @@ class Lookup(msgspec.Struct, gc=False):
 class Evidence:
     """The prompts that a backend has started since `clear`, and what it found of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
         self.uncounted: deque[Lookup] = deque(maxlen=MAX_UNCOUNTED)
         """Sent, but not yet in the backend's counters."""
         self.returning = 0.0
         """The share of the latest tokens sent that had been sent before."""
-        self.clear(0)
+        self.clear(now)
 
     def clear(self, now: float) -> None:
         self.since = now
@@ -75,11 +75,16 @@ class Evidence:
         """In our own count of tokens. None if the backend has counted nothing."""
         return self._found / self._queried * self.tokens if self._queried else None
 
+    @property
+    def prefilled_again(self) -> float:
+        """At the least: a prompt on its way may be counted a reading late."""
+        return self.repeated - (self.found or 0) - self._largest
+
     def hits(self, size: float) -> float:
         return self._sure + sum(lookup.hits(size) for lookup in self._returns)
 
     def doubt(self, hits: float) -> float:
-        """How far off a right guess can be. A prompt on its way may be counted a reading late."""
+        """How far off a right guess can be."""
         return self._largest + SLACK * self.tokens + MISS_SLACK * (self.tokens - hits)
 
     def size_for(self, hits: float) -> int:

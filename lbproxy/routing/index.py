@@ -22,7 +22,6 @@ from lbproxy.routing.prompt import Prompt
 MAX_BYTES, BYTES_PER_BACKEND = 128 << 20, 4 << 20
 _RUN_BYTES, _BLOCK_BYTES, _HOLDER_BYTES = 900, 9, 70  # About what CPython takes for each.
 HEAT_MEMORY = 32  # Heat falls to 1/e in this many requests per backend.
-DEMAND_MEMORY = 4  # Requests per backend for which a cache hit shows demand.
 # Token counts are estimates, and forgetting what a backend still holds is the costlier mistake.
 CAPACITY_MARGIN = 1.2
 
@@ -87,6 +86,7 @@ class Visit(msgspec.Struct, eq=False, gc=False):
     turns: int = 1
     """Of its conversation, since that became live."""
     returned: bool = False
+    is_dismissed: bool = False
     leaving: int = 0
     """The tokens that it gave up before its pause was over."""
 
@@ -171,10 +171,6 @@ class Index:
         age = self._requests - run.used_at
         return run.heat * exp(-age / (HEAT_MEMORY * (len(self._backends) or 1)))
 
-    def in_demand(self, backend: Backend) -> bool:
-        """Whether requests have lately come to the backend for what it has cached."""
-        return self._requests < backend.in_demand_until
-
     def holders(self, run: Run, limit: int) -> Iterator[Backend]:
         """Of the last `limit` backends that the run went to, those that probably still have it."""
         return (
@@ -202,8 +198,6 @@ class Index:
         """Note where the prompt went, and return its runs. `match` must be the latest word."""
         self._requests += 1
         backend.cache.written += new_tokens
-        if new_tokens < prompt.tokens:
-            backend.in_demand_until = self._requests + DEMAND_MEMORY * len(self._backends)
         cache_id, written = backend.cache.id, backend.cache.written
         # Tails first, so that they are evicted before their heads.
         for run in reversed(runs := self._runs_of(prompt, match, cache_id)):

@@ -9,7 +9,7 @@ from lbproxy.routing.candidates import Candidates, Choice, Strategy
 from lbproxy.routing.clock import Clock
 from lbproxy.routing.index import Entry, Index, Match
 from lbproxy.routing.journal import Journal
-from lbproxy.routing.pace import Pace
+from lbproxy.routing.pace import TELLING_TOKENS, Pace
 from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.roster import Roster
@@ -79,7 +79,6 @@ class Placer:
         self._grants += 1
         backend.last_chosen = self._grants
         backend.inflight += 1
-        backend.context += booking.tokens
         booking.entry = self.record(prompt, candidates.match, backend, uncached)
         if self.journal:
             self.journal.began(booking, prompt, backend)
@@ -148,6 +147,8 @@ class Placer:
         if booking.estimate is None:
             seconds = self._clock.time() - booking.granted_at
             prefill.learn(booking.ahead, seconds)
+            if booking.ahead == booking.charge > max(TELLING_TOKENS, booking.cached_tokens):
+                prefill.learn_cold(booking.charge, seconds)
             self.pace.observe(booking.backend, booking.charge, booking.ahead, seconds)
         prefill.decoding += 1
         self._discharge(booking)
@@ -166,7 +167,6 @@ class Placer:
         else:
             backend.prefill.decoding -= 1
         backend.inflight -= 1
-        backend.context -= booking.tokens
         self.shift_load(backend, -1, 0)
         self._on_room()
 

@@ -92,9 +92,10 @@ class Scheduler:
 
     def read_cache(self, backend: Backend, reading: Reading) -> None:
         """Learn from what a backend has counted since the last reading."""
-        self.placer.working_set.expire()
-        token_seconds = backend.prefill.seconds_for(1) if backend.prefill.is_timed else None
-        backend.cache.read(reading, backend.load, token_seconds, self._clock.time())
+        working_set, token_seconds = self.placer.working_set, backend.prefill.token_seconds()
+        working_set.expire()
+        now = self._clock.time()
+        backend.cache.read(reading, now, backend.load, token_seconds, working_set.mean_pause)
         self.admission.review(backend)
 
     def place(

@@ -28,6 +28,8 @@ class WorkingSet:
         """The size of the prompt to which the average token belongs."""
         self.pause_seconds = 0.0
         """How long a conversation stays live after its answer; 0 until some have come back."""
+        self.mean_pause = 0.0
+        """With each counted for no longer than that."""
         self.sessions: dict[int, Visit] = {}
         """The latest live visit of each session hint."""
         self._clock = clock
@@ -97,6 +99,7 @@ class WorkingSet:
             pauses, turns = map(sorted, zip(*self._returns, strict=True))
             pause = pauses[int(count * PAUSE_QUANTILE)]
             self.pause_seconds = PAUSE_MARGIN * pause + TURN_MARGIN * turns[count // 2]
+            self.mean_pause = sum(min(each, self.pause_seconds) for each in pauses) / count
 
     def end(self, visit: Visit, *, refused: bool) -> None:
         cache, lookup = visit.backend.cache, visit.lookup
@@ -118,11 +121,15 @@ class WorkingSet:
         if before and before.run and before in self._paused:
             del self._paused[before]
             self._drop(before)
+        if visit.is_dismissed:
+            self.dismiss(visit)
         self.expire()
 
     def dismiss(self, visit: Visit) -> None:
-        """Take a paused conversation's place. Its blocks are in the way until its pause is over."""
-        if visit.run and visit.ended_at is not None:
+        """Take a conversation's place. Its blocks are in the way until its pause is over."""
+        if visit.ended_at is None:  # A quick client's next turn can overtake the news of its end.
+            visit.is_dismissed = True
+        elif visit.run:
             cache = visit.backend.cache
             before = cache.working_set
             self._drop(visit)

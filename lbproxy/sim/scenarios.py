@@ -95,6 +95,12 @@ def _documents(random: Random, backends: int) -> Iterator[list[Turn]]:
         yield [Turn(extend(context, number, _about(random, 100)), _about(random, 150))]
 
 
+def _questions(random: Random, backends: int) -> Iterator[list[Turn]]:
+    system = extend(EMPTY, "handbook", 5000, system=True)
+    for number in count():
+        yield [Turn(extend(system, number, _about(random, 20)), _about(random, 300))]
+
+
 def _bursts(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number in count():
         context = extend(EMPTY, random.randrange(5 * backends) if number % 2 else "hot", 4000)
@@ -146,6 +152,7 @@ SCENARIOS = {
     "agents": Scenario("long tool loops with a shared preamble", _agents, 0.4),
     "tenants": Scenario("more system prompts than one cache holds", _tenants, 4),
     "documents": Scenario("short questions about long documents", _documents, 2),
+    "questions": Scenario("short questions under one long system prompt", _questions, 2),
     "bursts": Scenario("waves of requests, half of them on one prefix", _bursts, 4, wave=128),
     "unshared": Scenario("no common prefix, and a few very long prompts", _unshared, 5),
     "mixed": Scenario("chats beside new prompts of 20,000 tokens", _mixed, 0.8),

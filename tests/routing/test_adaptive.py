@@ -1,5 +1,5 @@
 import json
-from collections import Counter
+from collections import Counter, deque
 from random import Random
 
 import pytest
@@ -156,3 +156,20 @@ def test_a_preview_foretells_the_choice_and_changes_nothing(strategy):
         foretold = {harness.scheduler.preview(ask(number % 7))[1] for _ in range(3)}
         booking = harness.open(ask(number % 7))
         assert foretold == {(booking.backend, booking.reason)}
+
+
+def test_conversations_that_outgrow_the_assumed_caches_stay_put():
+    harness, random = Harness(4), Random(1)
+    for backend in harness.backends:
+        backend.cache.resize(20_000)
+    chats = {name: [text(name, 4000)] for name in range(64)}
+    homes, others, stayed = {}, deque(), []
+    for _ in range(4):
+        for name in random.sample(list(chats), len(chats)):
+            others.append(booking := harness.open(chat(*chats[name])))
+            if len(others) > 8:
+                others.popleft().release()
+            stayed += [homes[name] is booking.backend] if name in homes else []
+            homes[name] = booking.backend
+            chats[name] += ["So.", "Go on."]
+    assert sum(stayed) > 0.97 * len(stayed)

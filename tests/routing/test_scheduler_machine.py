@@ -126,7 +126,6 @@ class SchedulerMachine(RuleBasedStateMachine):
             own = [booking for booking in bookings if booking.backend is backend]
             assert backend.load == backend.inflight == len(own)
             assert backend.backlog == backend.pending == sum(booking.charge for booking in own)
-            assert backend.context == sum(booking.tokens for booking in own)
             assert backend.prefill.decoding == sum(not booking.charge for booking in own)
             for group in backend.groups:
                 assert group.load == sum(member.load for member in group.members)

@@ -30,6 +30,8 @@ tests:
       - { series: 'lbproxy_errors_total{error="queue_full"}', values: 0+5x40 }
       - { series: 'lbproxy_errors_total{error="queue_timeout"}', values: 7x40 }
       - { series: 'lbproxy_errors_total{error="client_left"}', values: 0+5x40 }
+      - { series: 'lbproxy_working_set_ratio{model="failing"}', values: 0.9x40 }
+      - { series: 'lbproxy_working_set_ratio{model="fine"}', values: 0.6x37 1.5 0.6x2 }
       - { series: 'lbproxy_ttft_seconds_bucket{le="10.0"}', values: 0+100x20 2050+50x19 }
       - { series: 'lbproxy_ttft_seconds_bucket{le="30.0"}', values: 0+100x40 }
       - { series: 'lbproxy_ttft_seconds_bucket{le="+Inf"}', values: 0+100x40 }
@@ -55,5 +57,6 @@ tests:
           - { labels: '{alertname="LbproxyBackendDown", backend="b"}', value: 1 }
           - { labels: '{alertname="LbproxyServerErrors", model="failing"}', value: 1 }
           - { labels: '{alertname="LbproxyShedding", error="queue_full"}', value: 1 }
+          - { labels: '{alertname="LbproxyCacheCliff", model="failing"}', value: 1 }
           - { labels: '{alertname="LbproxySlowFirstToken"}', value: 1 }
           - { labels: '{alertname="LbproxyCacheMisses", backend="cold"}', value: 1 }

@@ -1,13 +1,16 @@
 import asyncio
 import contextlib
+import json
 import signal
 import socket
+from functools import partial
 
 import msgspec
 import pytest
 
 from lbproxy.commands.check import _try_redis
 from lbproxy.core.replicas import connect
+from tests.support.agents import Agents, small_server
 from tests.support.backend import answer, hold
 from tests.support.engine import engines, fleet
 from tests.support.lab import chat, until
@@ -62,6 +65,25 @@ async def test_replicas_see_each_others_load_and_placements(lab, redis):
     response = await two.post(body)
     assert response.headers["x-lbproxy-backend"] == request.backend.url
     assert response.headers["x-lbproxy-reason"] == "cache"
+
+
+async def test_replicas_count_each_others_conversations(lab, redis):
+    async with small_server() as url:
+        proxies = [await replica(lab, [url], redis) for _ in range(3)]
+        agents = Agents(proxies, stream=True)
+        for proxy in proxies:
+            await until(partial(proxy.metric, "route_decisions_total", reason="room"))
+        await until(partial(proxies[0].metric, "cache_waiting"))
+
+        async def counts_all_nine(proxy):
+            [cache] = json.loads((await proxy.get("/admin/status")).body)["caches"]
+            return cache["working_set"] // 5000 == 9
+
+        for proxy in proxies:
+            await until(partial(counts_all_nine, proxy))
+        agents.going_on = False
+        await agents.done
+    assert set(agents.statuses) == {200}
 
 
 async def test_a_silent_replicas_load_expires(lab, redis):
