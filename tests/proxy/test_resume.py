@@ -9,7 +9,7 @@ import pytest
 
 from lbproxy.proxy.resume.seam import Seam
 from tests.support.backend import DONE, TOKEN, fail, hold
-from tests.support.lab import CHAT, chat, until
+from tests.support.lab import CHAT, PATIENCE, chat, until
 from tests.support.writer import TEXT, Writer, encode, events_of
 
 COMPLETIONS, MESSAGES, RESPONSES = "/v1/completions", "/v1/messages", "/v1/responses"
@@ -61,6 +61,7 @@ BODIES = {
     "chat": (CHAT, STREAM),
     "limit": (CHAT, STREAM | {"max_tokens": 99, "max_completion_tokens": 12, "min_tokens": 10}),
     "default limit": (COMPLETIONS, PROMPT),
+    "null limit": (COMPLETIONS, PROMPT | {"max_tokens": None}),
     "prompt of ids": (COMPLETIONS, PROMPT | {"prompt": encode(PROMPT["prompt"])}),
     "caller's ids": (CHAT, STREAM | {"return_token_ids": True}),
     "trimming template": (CHAT, chat(stream=True, chat_template="trim")),
@@ -237,16 +238,91 @@ async def test_what_cannot_be_continued_safely_is_visibly_cut(lab, case):
 
 
 async def test_text_after_reasoning_goes_on_as_text_whatever_the_parser_takes_it_for(lab):
-    proxy = await lab.proxy(await lab.backends(2, behave=hold))
-    call, first = proxy.begin(STREAM), await lab.arrival()
-    first.open_stream(THOUGHT, TOKEN)
-    first.drop()
-    fail(404)(await lab.arrival())
-    second = await lab.arrival()
+    call, second = await cut_after(lab, STREAM, THOUGHT, TOKEN)
     assert second.json["messages"][-1] == {"role": "assistant", "content": "x", "reasoning": "Hm"}
     second.open_stream(THOUGHT)
     second.end(DONE)
     assert events_of((await call).body)[-1]["choices"][0]["delta"] == {"content": "Hm"}
+
+
+def chunk(delta, ids=None, **fields):
+    choice = {"delta": delta, "finish_reason": None, "token_ids": ids}
+    return b"data: %b\n\n" % json.dumps({"choices": [choice], **fields}).encode()
+
+
+async def cut_after(lab, body, *events, decoded=None):
+    """Return the client's call, and the request for the rest. Only `/detokenize` may answer."""
+    generations = asyncio.Queue()
+
+    def behave(request):
+        if request.target == "/detokenize" and decoded:
+            return request.reply(body={"prompt": decoded})
+        return (fail(404) if "tokenize" in request.target else generations.put_nowait)(request)
+
+    proxy = await lab.proxy(await lab.backends(2, behave=behave))
+    call, first = proxy.begin(body), await generations.get()
+    first.open_stream(*events)
+    first.drop()
+    return call, await asyncio.wait_for(generations.get(), PATIENCE)
+
+
+ROLE = {"role": "assistant", "content": ""}
+OPENING = chunk(ROLE, prompt_token_ids=[1])
+WITH_IDS = STREAM | {"return_token_ids": True}
+
+
+async def test_text_that_ends_in_a_replacement_character_brings_out_no_prompt(lab):
+    writer = Writer()
+    writer.text = "Odd \ufffd\n\ufffd bytes"
+    proxy = await start(lab, writer)
+    for writer.cuts in ([cut] for cut in range(2, 10)):
+        assert seen((await proxy.post(STREAM)).body)["text"] == writer.text
+        forgive(proxy)
+
+
+async def test_ids_that_end_in_half_a_character_bring_out_no_prompt_without_a_tokenizer(lab):
+    call, rest = await cut_after(lab, WITH_IDS, OPENING, chunk({"content": "Sky"}, [2, 3]))
+    rest.open_stream(chunk(ROLE, prompt_token_ids=[1, 2, 3]), chunk({"content": "42.Sky🙂"}, [4]))
+    rest.end(DONE)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await call
+
+
+async def test_an_answer_that_begins_as_its_reasoning_did_does_not_repeat_that(lab):
+    said = chunk({"reasoning": "The sky"}, [2, 3]), chunk({"content": "The"}, [4, 5, 6])
+    body, decoded = WITH_IDS | {"stop": "zzzz"}, "The sky</think>The sea"
+    call, rest = await cut_after(lab, body, OPENING, *said, decoded=decoded)
+    rest.open_stream(chunk(ROLE, prompt_token_ids=[1, 2, 3, 4, 5, 6]), chunk({"content": "."}, [7]))
+    rest.end(DONE)
+    assert events_of((await call).body)[-1]["choices"][0]["delta"] == {"content": " sea."}
+
+
+COUNTED = chunk({"content": "a b c"}, usage={"prompt_tokens": 1, "completion_tokens": 3})
+PIECES = [chunk({"content": text}) for text in ("on", "e tw", "o thre")]
+RESTS = {
+    "hidden reasoning": ({"include_reasoning": False}, [TOKEN], {"include_reasoning": True}),
+    "usage in each chunk": ({"max_tokens": 10}, [COUNTED], {"max_tokens": 7}),
+    "a word that is written again": (
+        {"max_tokens": 10, "stop": "zz", "temperature": 0},
+        PIECES,
+        {"max_tokens": 8},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RESTS)
+async def test_the_request_for_the_rest_loses_no_token_and_adds_none(lab, case):
+    fields, events, expected = RESTS[case]
+    call, rest = await cut_after(lab, STREAM | fields, *events)
+    assert expected.items() <= rest.json.items()
+    call.cancel()
+
+
+async def test_ids_that_run_into_a_tool_call_are_not_carried(lab):
+    body, said = STREAM | {"tools": [{"type": "function"}]}, chunk({"content": "Sure"}, [2, 3])
+    call, rest = await cut_after(lab, body, OPENING, said, decoded="Sure<tool_call>")
+    assert "kv_transfer_params" not in rest.json
+    call.cancel()
 
 
 async def test_a_request_that_breaks_each_stream_meets_three_backends(lab):

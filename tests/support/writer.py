@@ -64,9 +64,8 @@ class Writer:
             return request.reply(body={"count": len(render(body)), "tokens": render(body)})
         if request.target == "/detokenize":
             return request.reply(body={"prompt": decode(body["tokens"]).decode(errors="replace")})
-        limit = body.get(
-            "max_completion_tokens", body.get("max_tokens", 99 if "prompt" not in body else 16)
-        )
+        limit = body.get("max_completion_tokens", body.get("max_tokens"))
+        limit = (16 if "prompt" in body else 99) if limit is None else limit
         limit = body.get("max_output_tokens", limit)
         if not body.get("min_tokens", 0) <= limit > 0:
             return request.reply(400, {"error": {"message": "bad limit", "code": 400}})
@@ -104,7 +103,7 @@ class Writer:
             ids[:1] = encode(decode(ids[:1])[skip:].decode())
         utf8 = codecs.getincrementaldecoder("utf-8")()
         start = utf8.decode(decode(prompt))
-        text, sent = start if utf8.getstate()[0] else "", 0
+        text, sent = start if utf8.getstate()[0] or start.endswith("\ufffd") else "", 0
         held = max(map(len, stops), default=1) - 1
         for count, token in enumerate([*ids, *encode("\0")], 1):
             text += utf8.decode(decode([token])).strip("\0")

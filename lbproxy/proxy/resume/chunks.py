@@ -5,7 +5,14 @@ from collections.abc import Sequence
 
 from lbproxy.proxy.resume.seam import Seam
 from lbproxy.proxy.resume.tokenizer import Tokenizer
-from lbproxy.proxy.resume.transcript import Complete, Json, Transcript, Unsafe, compact
+from lbproxy.proxy.resume.transcript import (
+    Complete,
+    Json,
+    Transcript,
+    Unsafe,
+    compact,
+    showing_reasoning,
+)
 
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_STOP_CHARS = 1024  # Of all stop strings: the search across the joint is quadratic.
@@ -24,6 +31,9 @@ class Chunks(Transcript):
         self._is_single = (request.get("n") or 1) == (request.get("best_of") or 1) == 1 and not (
             isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
         )
+        stops = request.get("stop") or []
+        self._stops = [stops] if isinstance(stops, str) else stops
+        self._limit: int | None = None
         self._envelope: Json = {}
         self._reasoning: list[str] = []
         self._is_reasoning = self._relabels = False
@@ -33,6 +43,7 @@ class Chunks(Transcript):
         self._ids = array("q")
         self._with_text = 0  # How many of those lead up to the last text.
         self._repeated_ids: list[int] = []
+        self._unchecked = ""  # The text of carried ids that may end in half a character.
 
     def take(self, event: Json) -> None:
         if not self._envelope:
@@ -40,26 +51,31 @@ class Chunks(Transcript):
             self._envelope = {name: event[name] for name in names if name in event}
             if ids := _prompt_ids(event):
                 self._prompt_ids, self._prompt_tokens = array("q", ids), len(ids)
+        usage = event.get("usage") or {}  # With `continuous_usage_stats`, each chunk has it.
+        self._prompt_tokens = self._prompt_tokens or usage.get("prompt_tokens")
+        tokens = usage.get("completion_tokens") or 0
         for choice in event["choices"]:
             delta = choice.get("delta") or {"content": choice.get("text")}
             self._ids.extend(choice.get("token_ids") or ())
             self.has_tool_call |= bool(delta.get("tool_calls") or delta.get("function_call"))
             self.finished |= self._is_single and bool(choice.get("finish_reason"))
-            self._steps += "role" not in delta
+            self._steps = tokens or self._steps + ("role" not in delta)
             if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
                 self._reasoning.append(reasoning)
                 self.has_reasoning = True
-            self.add_text(delta.get("content") or "")
+            # With stop strings, the count runs ahead of the text.
+            self.add_text(delta.get("content") or "", 0 if self._stops else tokens)
             if reasoning or delta.get("content"):
                 self._is_reasoning, self._with_text = not delta.get("content"), len(self._ids)
-        self._owes_usage &= not (event.get("usage") and not event["choices"])
+        self._owes_usage &= not (usage and not event["choices"])
         self.can_end = self.finished and not (self._owes_usage and self._prompt_tokens is None)
 
     async def continuation(self, request: Json, tokenizer: Tokenizer) -> Json:
         if not self._is_single:
             raise Unsafe
-        if not self._is_chat:
-            request = {"max_tokens": DEFAULT_COMPLETION_TOKENS, **request}
+        has_default = not self._is_chat and self._steps <= DEFAULT_COMPLETION_TOKENS + 1
+        if has_default and request.get("max_tokens") is None:  # To older servers, null is no limit.
+            request = request | {"max_tokens": DEFAULT_COMPLETION_TOKENS}
         if self.has_tool_call or self.has_reasoning or self.text.getvalue():
             self.require_free_text(request, request.get("response_format"))
         changes = await self._by_ids(request, tokenizer)
@@ -74,44 +90,55 @@ class Chunks(Transcript):
             if self.finished:
                 raise Complete
         except Complete:
-            if self._owes_usage and self._prompt_tokens is None:
-                self._prompt_tokens = len(await tokenizer.render(request) or ()) or None
+            self._limit = request.get(limit) and int(request[limit])
+            await self._count_prompt(request, tokenizer)
             raise
+        if self.has_reasoning:  # Some templates leave it out of the new prompt.
+            await self._count_prompt(request, tokenizer)
         self._steps = self.carried
         if request.get("min_tokens"):
             changes["min_tokens"] = max(0, int(request["min_tokens"]) - self.carried)
         return request | changes
 
+    async def _count_prompt(self, request: Json, tokenizer: Tokenizer) -> None:
+        if self._owes_usage and self._prompt_tokens is None:
+            self._prompt_tokens = len(await tokenizer.render(request) or ()) or None
+
     async def _by_ids(self, request: Json, tokenizer: Tokenizer) -> Json | None:
+        stops, self._unchecked = self._stops, ""
         if (self.has_reasoning or self.text.getvalue()) and not self._with_text:
             self._prompt_ids = None  # With `include_reasoning: false`, no chunk has ids.
         if self._prompt_ids is None or not all(map(_is_text, request.get("messages", ()))):
             return None
-        stops = request.get("stop") or []
-        stops = [stops] if isinstance(stops, str) else stops
         if sum(map(len, stops)) > MAX_STOP_CHARS:
             return None
         # Ids without text may be half a character, or the start of a tool call. From a prompt that
         # ends in half a character, vLLM's new text starts with the whole prompt.
         count = self._with_text
         decoded = await tokenizer.decode(self._ids[:count]) if count else ""
-        said = "".join(self._reasoning) if self._is_reasoning else self.text.getvalue()
-        while (
-            decoded and decoded.endswith("\ufffd") and count > self._with_text - _CHARACTER_TOKENS
-        ):
-            count -= 1
+        thought = "".join(self._reasoning)
+        said = thought if self._is_reasoning else self.text.getvalue()
+        while decoded and decoded.endswith("\ufffd"):
+            if (count := count - 1) < self._with_text - _CHARACTER_TOKENS:
+                return None
             decoded = await tokenizer.decode(self._ids[:count])
+        may_call = request.get("tools") and not self._is_reasoning
+        if may_call and decoded and not decoded.rstrip().endswith(said.strip()):
+            return None  # A chunk of several tokens may end with a call's first.
         withheld = ""
         if stops or count < self._with_text:
-            if decoded is None or said not in decoded:
+            rest = decoded or ""
+            if thought and not self._is_reasoning:  # It may hold the same words as the answer.
+                rest = rest.partition(thought)[2]
+            if said not in rest:
                 return None
-            start = 0 if decoded.startswith(said) else decoded.rindex(said)
-            withheld = decoded[start + len(said) :]
-            if withheld and (request.get("tools") or self._is_reasoning):  # It needs their parser.
+            withheld = rest.partition(said)[2] if said else ""
+            if withheld and (may_call or self._is_reasoning):  # It needs their parser.
                 return None
         shows_stop = bool(request.get("include_stop_str_in_output"))
         self.seam = Seam(sent=said, withheld=withheld, stops=stops, shows_stop=shows_stop)
         self.carried = self.in_prompt = count
+        self._unchecked = said if decoded is None else ""
         self._repeated_ids = self._ids[count:].tolist()
         if not count:
             return {}
@@ -141,7 +168,7 @@ class Chunks(Transcript):
             last["reasoning"] = "".join(self._reasoning)
         self._relabels = True  # A parser that has not seen the reasoning end takes all for it.
         flags = {"continue_final_message": True, "add_generation_prompt": False}
-        return {"messages": [*earlier, last], **flags}
+        return {"messages": [*earlier, last], **flags, **showing_reasoning(request)}
 
     def accepts(self, opening: Json) -> bool:
         """A chat's ids are silently ignored by a vLLM that does not know the field."""
@@ -167,6 +194,8 @@ class Chunks(Transcript):
         delta, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
         is_token = delta.pop("role", None) is None
         text = delta.get(key) or ""
+        if self._unchecked:
+            self._refuse_echo("".join(delta.get(name) or "" for name in (*_REASONING, key)))
         if self._relabels:
             text = max((delta.pop(name, None) or "" for name in _REASONING), key=len) + text
         if text := self.seam.join(text, bool(choice.get("finish_reason"))):
@@ -188,8 +217,15 @@ class Chunks(Transcript):
         self._steps += is_token and not is_news
         return is_news
 
+    def _refuse_echo(self, first: str) -> None:
+        """After half a character come the prompt, the text so far and that character."""
+        if first:
+            if not first[1:].partition(self._unchecked)[2].isascii():
+                raise Unsafe
+            self._unchecked = ""
+
     def _move_back(self, usage: Json) -> None:
-        prompt = max(0, usage["prompt_tokens"] - self.in_prompt)
+        prompt = self._prompt_tokens or max(0, usage["prompt_tokens"] - self.in_prompt)
         usage |= _usage(prompt, (usage.get("completion_tokens") or 0) + self.carried)
         details = usage.get("prompt_tokens_details") or {}
         for name in ("cached_tokens", "created_cache_tokens"):
@@ -206,6 +242,7 @@ class Chunks(Transcript):
             events.append({"choices": [{"index": 0, **choice}]})
         if self._owes_usage and self._prompt_tokens is not None:
             by_text = max(self.carried, self._steps)
+            by_text = min(by_text, self._limit or by_text)
             output = by_text if self._prompt_ids is None else len(self._ids)
             events.append({"choices": [], "usage": _usage(self._prompt_tokens, output)})
         return b"".join(self.encode(self._envelope | each) for each in events) + b"data: [DONE]\n\n"

@@ -1,7 +1,7 @@
 """`/v1/responses`, where vLLM continues a last message that is marked as incomplete."""
 
 from lbproxy.proxy.resume.tokenizer import Tokenizer
-from lbproxy.proxy.resume.transcript import Complete, Json, Transcript, Unsafe
+from lbproxy.proxy.resume.transcript import Complete, Json, Transcript, Unsafe, showing_reasoning
 
 _PREAMBLE = ("response.created", "response.in_progress")
 _OPENING = ("response.output_item.added", "response.content_part.added")
@@ -60,6 +60,7 @@ class Responses(Transcript):
             given = [{"role": "user", "content": given}] if isinstance(given, str) else given
             partial = self._item | {"status": "incomplete", "content": [_part(text)]}
             changes["input"] = [*given, *self._done, partial]
+            changes |= showing_reasoning(request)
         # Stored, it would have another id and only the rest of the text.
         return request | changes | {"store": False}
 

@@ -1,7 +1,10 @@
 """What the client has been told, in the terms that all APIs share."""
 
 import json
+import re
 from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_right
 from io import StringIO
 from typing import Any
 
@@ -11,6 +14,7 @@ from lbproxy.proxy.resume.tokenizer import Tokenizer
 Json = dict[str, Any]
 
 _LONGEST_WORD = 32
+_PART_OF_A_CHARACTER = re.compile(r"\s*+\ufffd[\s\ufffd]*+")
 _UNSAFE_FIELDS = (
     *("echo", "use_beam_search", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
     *("structured_outputs", "structural_tag", "kv_transfer_params"),
@@ -42,7 +46,9 @@ class Transcript(ABC):
         """The tokens of the answer that the continuation does not generate."""
         self.in_prompt = 0
         """What they add to its prompt. Text may be tokenized otherwise than it was generated."""
-        self._pieces = self._blank_pieces = 0
+        # After each piece of the text: its length, and the tokens that it has taken at least.
+        self._ends, self._counts = array("q", [0]), array("q", [0])
+        self._kept = 0
         self._repeats_words = False
 
     @abstractmethod
@@ -68,11 +74,10 @@ class Transcript(ABC):
     def encode(self, event: Json) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), compact(event))
 
-    def add_text(self, text: str) -> None:
+    def add_text(self, text: str, tokens_so_far: int = 0) -> None:
         if text:
-            self.text.write(text)
-            self._pieces += 1
-            self._blank_pieces = self._blank_pieces + 1 if text.isspace() else 0
+            self._ends.append(self._ends[-1] + self.text.write(text))
+            self._counts.append(max(self._counts[-1] + 1, tokens_so_far))
 
     def text_to_carry(self, request: Json) -> str:
         """Without white space at its end, which templates trim and tokenizers merge.
@@ -88,12 +93,18 @@ class Transcript(ABC):
             words = "".join(text.rstrip().rsplit(None, 1)[:-1])
             if len(text) - len(words) <= _LONGEST_WORD:
                 kept, repeated = words, text[len(words) :]
+        # From a prompt that seems to end in half a character, vLLM's text starts with the prompt.
+        if tail := _PART_OF_A_CHARACTER.match(kept[::-1]):
+            kept = kept[: -tail.end()]
+            repeated = text[len(kept) :]
         self.seam, self._repeats_words = Seam(repeated), bool(repeated.strip())
+        self._kept = len(kept)
         return kept
 
     def count(self, tokens: int | None) -> None:
         """Count the carried text. An event has at least one token, and usually just one."""
-        pieces = self._pieces - self._blank_pieces
+        last = bisect_right(self._ends, self._kept) - 1
+        pieces = self._counts[last] + (self._ends[last] < self._kept and not self._repeats_words)
         self.in_prompt = pieces if tokens is None else tokens
         self.carried = self.in_prompt if self._repeats_words else max(pieces, self.in_prompt)
 
@@ -114,6 +125,11 @@ class Transcript(ABC):
             or any(request.get(name) for name in _UNSAFE_FIELDS)
         ):
             raise Unsafe
+
+
+def showing_reasoning(request: Json) -> Json:
+    """A parser may take the rest of a text for reasoning, and must not drop it."""
+    return {} if request.get("include_reasoning", True) else {"include_reasoning": True}
 
 
 def compact(value: Json) -> bytes:
