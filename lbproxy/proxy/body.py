@@ -25,10 +25,11 @@ class Buffer:
         self._by_tenant: dict[str, int] = {}
         self._loans: dict[Borrower, int] = {}
 
-    def has_room(self, tenant: str, more: int) -> bool:
+    def has_room(self, tenant: str, more: int, charged: int = 0) -> bool:
+        """For a body that has `charged` bytes so far. A tenant's only body may take it all."""
         own = self._by_tenant.get(tenant, 0)
         room = self._size - self._used + own
-        return own + more <= (room * TENANT_SHARE if own else room)
+        return own + more <= (room * TENANT_SHARE if own > charged else room)
 
     def count(self, tenant: str, more: int) -> None:
         self._used += more
@@ -64,15 +65,14 @@ class Body:
 
     def __exit__(self, *_: object) -> None:
         self.data = b""  # A traceback may keep this object for long.
-        self.buffer.count(self.tenant, -self._charged)
+        if self._charged:
+            self.buffer.count(self.tenant, -self._charged)
 
     def charge(self, more: int) -> bool:
         """Count more bytes, or fewer. Return False if that is more than the buffer has room for."""
-        buffer, total = self.buffer, self._charged + more
-        buffer.count(self.tenant, -self._charged)
-        fits = more <= 0 or buffer.has_room(self.tenant, total)
-        buffer.count(self.tenant, total)
-        self._charged = total
+        fits = more <= 0 or self.buffer.has_room(self.tenant, more, self._charged)
+        self.buffer.count(self.tenant, more)
+        self._charged += more
         return fits
 
     def sibling(self) -> "Body":
