@@ -12,9 +12,9 @@ settings:
 # More variables, as in a pod's `env`: OTEL_EXPORTER_OTLP_ENDPOINT, for one.
 env: []
 
-# You make this Secret. Its entries under `files` are mounted and followed as they change, and no
-# pod starts without them. LBPROXY_BACKEND_API_KEY and LBPROXY_REDIS_URL, unless you add them
-# there, are optional and read at start.
+# You make this Secret, and no pod starts without it. The entries under `files` must be in it, and
+# are mounted and followed as they change. Any other, such as LBPROXY_BACKEND_API_KEY or
+# LBPROXY_REDIS_URL, is a variable that is read at start, unless `settings` has it too.
 secret:
   name: lbproxy
   files: [LBPROXY_API_KEYS, LBPROXY_ADMIN_KEY]

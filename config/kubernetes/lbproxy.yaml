@@ -67,14 +67,12 @@ spec:
               value: "json"
             - name: LBPROXY_API_KEYS_FILE
               value: /etc/lbproxy/LBPROXY_API_KEYS
+            - { name: LBPROXY_API_KEYS, value: "" } # Hides the one from envFrom.
             - name: LBPROXY_ADMIN_KEY_FILE
               value: /etc/lbproxy/LBPROXY_ADMIN_KEY
-            - name: LBPROXY_BACKEND_API_KEY
-              valueFrom:
-                secretKeyRef: { name: lbproxy, key: LBPROXY_BACKEND_API_KEY, optional: true }
-            - name: LBPROXY_REDIS_URL
-              valueFrom:
-                secretKeyRef: { name: lbproxy, key: LBPROXY_REDIS_URL, optional: true }
+            - { name: LBPROXY_ADMIN_KEY, value: "" } # Hides the one from envFrom.
+          envFrom:
+            - secretRef: { name: lbproxy }
           volumeMounts:
             - { name: files, mountPath: /etc/lbproxy, readOnly: true }
           ports:

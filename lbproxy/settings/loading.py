@@ -57,14 +57,15 @@ def load_settings(
 def _ours(variables: Mapping[str, str | None], warnings: list[str]) -> dict[str, str | None]:
     """The one filter that every layer passes."""
     layer: dict[str, str | None] = {}
+    variables = {variable.upper(): value for variable, value in variables.items()}
     for variable, value in variables.items():
-        if not (variable := variable.upper()).startswith(PREFIX):
+        if not variable.startswith(PREFIX):
             continue
         name, value = variable[len(PREFIX) :].lower(), (value or "").strip()
         if len(value) > 1 and value[0] + value[-1] in _QUOTES and value[0] not in value[1:-1]:
             value = value[1:-1].strip()  # `docker run --env-file` keeps them.
         secret = name.removesuffix("_file")
-        if not value and secret in SECRETS:
+        if not value and secret in SECRETS and not variables.get(f"{variable}_FILE"):
             warnings.append(f"{variable} is empty, which counts as not set")
         is_address = name.endswith(("host", "port")) and _SERVICE_ADDRESS.match(value)
         if not value or is_address or _SERVICE_LINK.fullmatch(name):

@@ -22,6 +22,7 @@ EVERYTHING = {
     "serviceMonitor": {"enabled": True},
     "autoscaling": {"enabled": True},
 }
+SECRET = {"API_KEYS": "chat:one", "ADMIN_KEY": "boss", "BACKEND_API_KEY": "key", "WORKERS": "3"}
 
 
 def render(values):
@@ -34,7 +35,7 @@ def settings_in_pod(manifests, folder, monkeypatch, namespace="inference"):
     pod = by_kind["Deployment"]["spec"]["template"]["spec"]
     identity = trustme.CA().issue_cert("lbproxy")
     stores = {
-        ("secret", "lbproxy"): {"LBPROXY_API_KEYS": "chat:one", "LBPROXY_ADMIN_KEY": "boss"},
+        ("secret", "lbproxy"): {f"LBPROXY_{name}": value for name, value in SECRET.items()},
         ("secret", "certificate"): {
             "tls.crt": identity.cert_chain_pems[0].bytes().decode(),
             "tls.key": identity.private_key_pem.bytes().decode(),
@@ -49,13 +50,16 @@ def settings_in_pod(manifests, folder, monkeypatch, namespace="inference"):
             (folder / item["path"]).write_text(store[item["key"]])
     (container,) = pod["containers"]
     (mount,) = container["volumeMounts"]
-    for variable in container["env"]:
-        if value := variable.get("value", "").replace("$(POD_NAMESPACE)", namespace):
-            monkeypatch.setenv(variable["name"], value.replace(mount["mountPath"], str(folder)))
+    assert container["envFrom"] == [{"secretRef": {"name": "lbproxy"}}]  # Not optional either.
+    own = {variable["name"]: variable.get("value", "") for variable in container["env"]}
+    for name, value in (stores["secret", "lbproxy"] | own).items():
+        value = value.replace("$(POD_NAMESPACE)", namespace)
+        monkeypatch.setenv(name, value.replace(mount["mountPath"], str(folder)))
     monkeypatch.chdir(folder)
     settings, warnings = load_settings({})
     assert not warnings
     assert (settings.api_keys, settings.admin_key) == ({"one": "chat"}, "boss")
+    assert (settings.backend_api_key, settings.workers) == ("key", 3)
     assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout
     scheme = container["readinessProbe"]["httpGet"]["scheme"]
     assert scheme == ("HTTPS" if settings.tls_cert_file else "HTTP")

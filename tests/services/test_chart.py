@@ -35,6 +35,7 @@ def test_its_values_reach_the_proxy(tmp_path, monkeypatch):
     assert settings.tenants_file["batch"].tokens_per_minute == 2_000_000
     assert settings.models_file["gpt-4o"] == {"llama-v1": 1}
     assert settings.server_tls()
+    assert {"api_keys_file", "admin_key_file"} <= settings.files.keys()
 
 
 def test_a_changed_file_restarts_no_pod():

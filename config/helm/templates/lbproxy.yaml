@@ -57,13 +57,7 @@ spec:
             {{- range .Values.secret.files }}
             - name: {{ . }}_FILE
               value: /etc/lbproxy/{{ . }}
-            {{- end }}
-            {{- range list "LBPROXY_BACKEND_API_KEY" "LBPROXY_REDIS_URL" }}
-            {{- if not (has . $.Values.secret.files) }}
-            - name: {{ . }}
-              valueFrom:
-                secretKeyRef: { name: {{ $.Values.secret.name }}, key: {{ . }}, optional: true }
-            {{- end }}
+            - { name: {{ . }}, value: "" } # Hides the one from envFrom.
             {{- end }}
             {{- range $file, $_ := $files }}
             - name: LBPROXY_{{ upper $file }}_FILE
@@ -78,6 +72,8 @@ spec:
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          envFrom:
+            - secretRef: { name: {{ .Values.secret.name }} }
           volumeMounts:
             - { name: files, mountPath: /etc/lbproxy, readOnly: true }
           ports:
