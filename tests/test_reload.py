@@ -126,3 +126,14 @@ async def test_a_signal_has_the_backends_key_and_ca_read_at_once(lab, tmp_path):
     await proxy.post({"backend": backend.url}, "/admin/add", **key("boss"))
     assert await proxy.where() == backend.url
     assert backend.reads[0].header("authorization") == ["Bearer new"]
+
+
+async def test_a_pipe_is_read_once_and_holds_up_no_other_file(lab, tmp_path):
+    os.mkfifo(tmp_path / "keys")
+    (tmp_path / "admin").write_text("boss")
+    writer = await asyncio.create_subprocess_exec("sh", "-c", "echo one >keys", cwd=tmp_path)
+    proxy = await lab.process([await lab.backend()], api_keys_file="keys", admin_key_file="admin")
+    await writer.wait()
+    (tmp_path / "admin").write_text("chief")
+    await until(lambda: "Reloaded" in proxy.log)
+    assert (await proxy.post(**key("one"))).status == 200

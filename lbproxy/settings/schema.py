@@ -205,7 +205,8 @@ class Settings(BaseModel):
                 faults.append(f"{PREFIX}{name.upper()}_FILE: {error}")
         try:
             settings = cls(**given)
-            settings._files = files
+            # A pipe, as from `<(command)`, can be read only once.
+            settings._files = {name: path for name, path in files.items() if path.is_file()}
             faults += settings._conflicts()
         except ValidationError as error:
             faults += [line for each in error.errors() for line in _faults(each)]
