@@ -26,7 +26,7 @@ class Accounts:
             return
         usage, record.usage, used = record.usage, None, 0
         # A stream's 200 may hold nothing but keep-alives and an error.
-        has_output = record.ttft is not None or not (prompt.stream or record.error)
+        has_output = record.ttft is not None or not (prompt.stream or (record.error and not usage))
         if record.status != 200 or not has_output:
             record.billed = False
             if record.error == "client_left" and record.backend:  # Leaving must not make work free.
@@ -36,6 +36,8 @@ class Accounts:
                 prompt.model = self._unread.pop(record.read_id)
                 record.usage, used = Usage(output=usage.output), usage.output
         elif record.billed or usage:
+            if usage and usage.output == 0 and record.error and prompt.stream:
+                usage.output = None  # It is from a message's first event, and the last never came.
             if usage is None or usage.prompt is None or usage.output is None:
                 usage = self._complete(usage or Usage(), prompt, record)
             record.usage, record.billed = usage, True

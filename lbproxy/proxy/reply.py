@@ -116,7 +116,9 @@ class Reply(Sink):
             status = answer.status if answer.status >= 400 else 502
             raise Refusal(status, "backend_error", message or "The backend sent no stream.")
         if answer.ended and not answer.is_events:
-            self.whole(answer.status, reply_headers(answer.headers), await answer.read())
+            self.whole(answer.status, reply_headers(answer.headers), body := await answer.read())
+            if answer.verdict is Outcome.ABORTED:  # It has the tokens up to then.
+                answer.lease.usage = events.usage(body)
             return
         length = None if answer.is_events else answer.fields.get(b"content-length")
         await self._begin(answer.status, reply_headers(answer.headers), answer.is_events, length)

@@ -165,6 +165,26 @@ async def test_a_stream_that_breaks_pays_for_its_output_and_an_error_for_nothing
     assert await usage(proxy) == [1, 100, 3, 103]
 
 
+async def test_a_message_that_is_left_pays_for_its_output(lab, start):
+    """Its first event reports usage, with no output."""
+    events = [event + b"\n\n" for event in recorded("messages_stream.http").split(b"\n\n")]
+    proxy = await start([await lab.backend(behave=hold)])
+    opened = asyncio.create_task(proxy.open(chat(stream=True), "/v1/messages", headers=A))
+    (await lab.arrival()).open_stream(b"".join(events[:5]))
+    await (response := await opened).content.readuntil(b" How")
+    response.close()
+    await proxy.reaches("billed_requests_total", 1)
+    assert await usage(proxy) == [1, 32, 3, 3]
+
+
+async def test_a_whole_answer_that_is_aborted_pays_for_what_it_reports(lab, start):
+    reported = {"prompt_tokens": 7, "completion_tokens": 3}
+    body = {"choices": [{"finish_reason": "abort"}], "usage": reported}
+    proxy = await start([await lab.backend(behave=lambda request: request.reply(body=body))])
+    await proxy.where(headers=A)
+    assert await usage(proxy) == [1, 7, 3, 0]
+
+
 @pytest.mark.parametrize("reported", [True, False])
 async def test_a_resumed_stream_is_billed_as_an_uncut_one(lab, start, reported):
     proxy = await start(await lab.backends(2, behave=(writer := Writer())))
