@@ -94,7 +94,9 @@ class Control:
             self._issue(Order(hold, model, on=False, urls=tuple(awake)))
         elif route in (LOAD, UNLOAD) and (name := _adapter_name(body)):
             if urls or route == UNLOAD:
-                self._issue(Order("adapter", model, route == LOAD, name, body))
+                # Once it is unloaded, its own name covers no server.
+                scope = None if model == name and route == UNLOAD else model
+                self._issue(Order("adapter", scope, route == LOAD, name, body))
             await self._read_models(members)
         return results
 

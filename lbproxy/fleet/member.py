@@ -69,6 +69,8 @@ class Member:
         backend.standing = self._standing()
         listed = self.cards is not None or self.options.models
         backend.models = {*(self.cards or ()), *self.options.models} if listed else None
+        if self.on_hold and backend.models:  # A trainer unloads an adapter to load its next step.
+            backend.models = {*backend.models, *earlier_models}
         # Reading a thousand lists takes 20 s, and the first few read must not get all the traffic.
         backend.presumed = self.present_at_start and self.models_status is None and not listed
         backend.weight, backend.easing = self.options.weight * self.ease, self.ease < 1

@@ -24,6 +24,7 @@ MIN_PROBE_GAP = 0.1
 CANARY_TIMEOUT = 30.0
 _SLOTS = 16  # Probes fall due together at this many moments an interval: waking costs the most.
 _PAUSED = re.compile(rb'"is_paused": ?true')
+_AWAKE = re.compile(rb'"is_sleeping": ?false')
 _UNSEEN = (State.STARTING, State.DOWN)
 
 
@@ -111,12 +112,20 @@ class Prober:
         if is_news and (warning := ranks_warning(member.options.ranks, stats)):
             log.warning("Backend %s: %s", member.endpoint.url, warning)
         member.stats = stats
-        asleep = stats.asleep and not member.woke_since(asked_at)
+        asleep = stats.asleep and not await self._denies_sleep(member, timeout)
+        asleep &= not member.woke_since(asked_at)
         member.health.sleep_reported(asleep)
         member.sync()
         if asleep:
             self._on_sleep(member)
         return stats
+
+    async def _denies_sleep(self, member: Member, timeout: float) -> bool:
+        """`/resume` ends a sleep of level 0, but leaves vLLM's gauge as it was."""
+        if not member.tells_pauses:
+            return False
+        page = await self._read(member, "/is_sleeping", True, timeout)
+        return page is not None and _AWAKE.search(page.body) is not None
 
     def _learn(self, member: Member, earlier: EngineStats, stats: EngineStats) -> None:
         tokens = (stats.prefill_tokens or 0) - (earlier.prefill_tokens or 0)

@@ -182,6 +182,48 @@ async def test_an_adapter_is_loaded_again_until_it_is_unloaded(lab):
     assert (await proxy.post(chat(model="tuned"))).status == 404
 
 
+async def test_an_adapter_that_is_unloaded_by_its_own_name_stays_unloaded(lab):
+    (engine,) = await engines(lab, 1)
+    proxy = await lab.proxy([engine], admin_key="boss")
+    await fleet(proxy, "v1/load_lora_adapter", ADAPTER)
+    assert (await fleet(proxy, "v1/unload_lora_adapter?model=tuned", ADAPTER))[0] == 200
+    await probes_pass(engine, 4)
+    assert engine.backend.models == ["m"]
+
+
+@pytest.mark.parametrize("scope", ["", "?model=tuned"])
+async def test_requests_wait_while_their_adapter_is_swapped_in_a_pause(lab, scope):
+    (engine,) = await engines(lab, 1)
+    proxy = await lab.proxy([engine], admin_key="boss")
+    await fleet(proxy, "v1/load_lora_adapter", ADAPTER)
+    await fleet(proxy, f"pause{scope}")
+    waiting = [proxy.begin(chat(model="tuned"))]
+    await proxy.reaches("queue_depth", 1)
+    await fleet(proxy, f"v1/unload_lora_adapter{scope}", ADAPTER)
+    assert await proxy.metric("queue_depth") == 1
+    waiting.append(proxy.begin(chat(model="tuned")))
+    await proxy.reaches("queue_depth", 2)
+    await fleet(proxy, f"v1/load_lora_adapter{scope}", ADAPTER)
+    await fleet(proxy, f"resume{scope}")
+    assert [response.status for response in await asyncio.gather(*waiting)] == [200, 200]
+
+    for route in ("pause", "v1/unload_lora_adapter", "resume"):
+        await fleet(proxy, route + scope, ADAPTER)
+    assert (await proxy.post(chat(model="tuned"))).status == 404
+
+
+async def test_a_resume_ends_a_light_sleep_whatever_the_gauge_says(lab):
+    (engine,) = await engines(lab, 1)
+    proxy = await lab.proxy([engine], admin_key="boss")
+    await fleet(proxy, "sleep?level=0")
+    engine.backend.metrics = 'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0.0\n'
+    await probes_pass(engine, 4)
+    await fleet(proxy, "resume")
+    await proxy.reaches("backend_on_hold", 0)
+    await probes_pass(engine, 4)
+    assert await proxy.where() == engine.url
+
+
 async def test_a_stream_that_outlives_its_adapter_is_billed_under_its_name(lab):
     (engine,) = await engines(lab, 1, hold)
     proxy = await lab.proxy([engine], admin_key="boss")
