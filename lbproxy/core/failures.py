@@ -28,6 +28,7 @@ _FREE = (Outcome.UNREACHABLE, Outcome.WRONG_MODEL, Outcome.TOO_LONG)
 _UNBUDGETED = (*_FREE, Outcome.OVERRUN, Outcome.STALLED, Outcome.DENIED, Outcome.HALTED)
 _VAGUE = (Outcome.UNCLEAR, Outcome.ABORTED)
 _SUSPICIOUS = (Outcome.DROPPED, Outcome.ERROR, *_VAGUE)
+_LOST = (Outcome.CUT, Outcome.HALTED, Outcome.UNREACHABLE)
 _REFUSALS = (Outcome.DENIED, Outcome.REFUSED)
 _PARTING_PROBES = 5  # vLLM aborts its requests a moment before it closes its port.
 
@@ -37,6 +38,7 @@ class Failures:
         self._fleet, self._budget = fleet, budget
         self._time = asyncio.get_running_loop().time
         self._all: list[tuple[Member, Outcome]] = []
+        self._nameless = object()
         self._settled = self._spent = 0
         self._is_final = self._was_asked_for = False
 
@@ -46,7 +48,7 @@ class Failures:
         return self._all[-1][1] if len(self._all) > self._settled else None
 
     def add(self, member: Member, outcome: Outcome, needs: Needs, leased_at: float) -> None:
-        health, prober, blocks = member.health, self._fleet.prober, needs.prompt.blocks
+        health, prober = member.health, self._fleet.prober
         if outcome is Outcome.NOT_FOUND:
             is_guess = member.backend.models is None and needs.stored_id is None
             outcome = Outcome.WRONG_MODEL if is_guess else Outcome.REFUSED
@@ -58,7 +60,7 @@ class Failures:
         elif outcome is Outcome.OVERRUN:
             health.connect_timed_out(self._time())
         elif outcome is Outcome.CUT:
-            health.cut(blocks[-1] if blocks else id(self), self._time())
+            health.cut(self._identity(needs), self._time())
         elif outcome is Outcome.WRONG_MODEL:
             prober.read_models_soon(member)
         elif outcome in _REFUSALS:
@@ -81,6 +83,15 @@ class Failures:
             member.health.settle(self, served, self._time(), cause)
             member.sync()
         self._settled, self._spent = len(self._all), 0
+
+    def finished(self, needs: Needs) -> None:
+        """Its answer has reached its end."""
+        for member, outcome in self._all:
+            if outcome is Outcome.CUT:
+                member.health.finished_elsewhere(self._identity(needs))
+
+    def _identity(self, needs: Needs) -> object:
+        return needs.prompt.blocks[-1] if needs.prompt.blocks else self._nameless
 
     async def bar(self, needs: Needs) -> set[Backend]:
         """Return the backends that the next attempt must avoid. Raises if there is to be none."""
@@ -105,7 +116,7 @@ class Failures:
             barred |= self._fleet.catalog.no_longer_than(member, model)
         usable = roster.serving(model, (Standing.FIT, Standing.TRIAL, Standing.RESERVE))
         if barred.issuperset(usable):
-            if last is Outcome.OVERRUN or (needs.resumes and last is Outcome.CUT):
+            if last is Outcome.OVERRUN or (needs.resumes and last in _LOST):
                 return set()  # With no other backend left, one of these may yet do.
             if usable or last is Outcome.TOO_LONG:
                 raise no_backend()

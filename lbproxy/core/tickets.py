@@ -111,6 +111,8 @@ class LocalTicket(Ticket):
                 self._served(member, needs)
             if needs.uses_engine:
                 member.health.finished()
+            if self._failures:
+                self._failures.finished(needs)
         elif outcome is not Outcome.PASSED and outcome is not Outcome.LEFT:
             self._dispatcher.progress.failures[member.name, outcome] += 1
             # First, or the freed slot would go to a queued request.

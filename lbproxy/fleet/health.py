@@ -55,7 +55,7 @@ class Health:
         self.cause = ""
         self.retry_at = self._missing_since = 0.0
         self.doubts: set[object] = set()
-        self._cuts: set[int] = set()
+        self._cuts: set[object] = set()
         self.misses = self._strikes = 0
         self._backoff = FIRST_BACKOFF
 
@@ -116,13 +116,19 @@ class Health:
         if self.state is State.UP:
             self._backoff = FIRST_BACKOFF
 
-    def cut(self, prompt: int, now: float) -> None:
-        """An answer broke off. It cannot be tried elsewhere, so one prompt counts only once."""
+    def cut(self, prompt: object, now: float) -> None:
+        """An answer broke off. Its prompt may be the cause, so that counts only once."""
         if self.state in (State.UP, State.TRIAL):
             if len(self._cuts) < STRIKES:
                 self._cuts.add(prompt)
             if len(self._cuts) == STRIKES:
                 self._back_off(State.EJECTED, "its answers break off", now)
+
+    def finished_elsewhere(self, prompt: object) -> None:
+        """The prompt was not the cause of its cut, so its next one counts too."""
+        if prompt in self._cuts:
+            self._cuts.remove(prompt)
+            self._cuts.add(object())
 
     def doubt(self, request: object) -> None:
         if self.state in (State.UP, State.TRIAL):

@@ -59,8 +59,8 @@ class Answer:
     """Leaving its `with` block ends the backend's work, and leaves the outcome in the lease."""
 
     __slots__ = (
-        "_before", "_change", "_connection", "_framer", "_held_bytes", "_last", "_loop", "_open",
-        "_origin", "_sink", "_stale", "_timer", "_unhurried", "_usual", "backend", "call",
+        "_before", "_blank", "_change", "_connection", "_framer", "_held_bytes", "_last", "_loop",
+        "_open", "_origin", "_sink", "_stale", "_timer", "_unhurried", "_usual", "backend", "call",
         "comments", "ended", "failure", "fields", "finished", "flaw", "headers", "held",
         "is_events", "lease", "paused", "pieces", "pieces_seen", "seen_at", "since", "status",
         "streamed", "surplus", "verdict",
@@ -89,6 +89,7 @@ class Answer:
         self._framer: events.Framer | None = None
         self._before = self._last = b""
         self._held_bytes = 0
+        self._blank = -1  # The count of tokens that stands for none, if the role went out alone.
         self._stale = self._unhurried = False
 
     def __enter__(self) -> Self:
@@ -289,6 +290,8 @@ class Answer:
         for start, event in events.split(data):
             kind = events.classify(event)
             tokens += self._usual in event or kind in kinds
+            if kind is Event.DONE and self.pieces + self.surplus + tokens == self._blank:
+                kind = kind if self.finished else Outcome.UNCLEAR  # An abort before any token.
             self.finished |= kind is Event.FINISH or kind is Event.DONE
             if isinstance(kind, Outcome):
                 self.flaw = kind
@@ -318,6 +321,7 @@ class Answer:
 
     def _accept_opening(self) -> None:
         if self._timer and self.verdict is None:
+            self._blank = b"".join(self.held).count(events.USUAL_MARKS[self.call.route.api])
             self._decide(Outcome.SERVED)
 
     def _decide(self, verdict: Outcome) -> None:

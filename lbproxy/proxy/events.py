@@ -167,7 +167,8 @@ def _judge_choices(choices: list[_Choice]) -> Event | Outcome:
         return Event.PREAMBLE
     if reasons := [choice.finish_reason for choice in choices if choice.finish_reason]:
         return Outcome.ABORTED if "abort" in reasons else Event.FINISH
-    is_role = choices[0].delta == {"role": "assistant", "content": ""}
+    delta = choices[0].delta
+    is_role = isinstance(delta, dict) and delta.get("role") and sum(map(bool, delta.values())) == 1
     return Event.OPENING if is_role else Event.OUTPUT
 
 

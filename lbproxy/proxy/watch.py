@@ -8,7 +8,7 @@ from lbproxy.fleet.fleet import Scope
 from lbproxy.fleet.stalls import Activity, report_interval
 from lbproxy.proxy.answer import Answer
 
-_PACED_PIECES = 8  # Fewer show no pace.
+_PACED_PIECES = 4  # Fewer may be one token, and the events that open a stream.
 
 
 class Watch:

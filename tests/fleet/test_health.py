@@ -145,7 +145,11 @@ async def test_answers_that_break_off_eject_a_backend_unless_it_is_one_prompts_d
         request.open_stream(TOKEN)
         request.end(ending) if ending else request.drop()
 
-    broken, sound = await lab.backend(behave=break_off), await lab.backend()
+    def poisoned_by_a(request):
+        is_poison = "messages" in request.json and request.json["messages"][0]["content"] == "a"
+        (break_off if is_poison else answer)(request)
+
+    broken, sound = await lab.backend(behave=break_off), await lab.backend(behave=poisoned_by_a)
     proxy = await lab.proxy([broken, sound], strategy="round-robin")
     for texts, expected in (("aaaaaaaa", State.UP), ("bcdefg", State.EJECTED)):
         for text in texts:

@@ -127,13 +127,13 @@ async def flow(request, response, count=10):
         await response.content.readuntil(b"\n\n")
 
 
-async def begun(lab, proxy):
+async def begun(lab, proxy, count=10):
     opening = asyncio.create_task(proxy.open(STREAM))
     request = await lab.arrival()
     request.open_stream(TOKEN)
     response = await opening
     await response.content.readuntil(b"\n\n")
-    await flow(request, response)
+    await flow(request, response, count)
     return request, response
 
 
@@ -164,7 +164,7 @@ async def test_a_frozen_engine_is_found_by_its_own_pace(lab, quick):
     backend = await lab.backend(behave=hold)
     backend.metrics = STILL
     proxy = await lab.proxy([backend], resume="off")
-    _, response = await begun(lab, proxy)
+    _, response = await begun(lab, proxy, 3)
     async with asyncio.timeout(PATIENCE):
         with pytest.raises(aiohttp.ClientPayloadError):
             await response.read()

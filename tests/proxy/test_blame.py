@@ -71,6 +71,7 @@ async def test_callers_mistakes_among_good_requests_eject_nobody(lab):
 EMPTY = {"status": "completed", "output": []}
 ABORTS = {
     "role and done": (CHAT, stream_of(ROLE, DONE)),
+    "bare role": (CHAT, stream_of(ROLE.replace(b'""', b"null"), DONE)),
     "null stop reason": (
         MESSAGES,
         stream_of(MESSAGE_START, event("message_delta", delta={"stop_reason": None})),

@@ -294,7 +294,8 @@ async def test_an_answer_that_begins_as_its_reasoning_did_does_not_repeat_that(l
     call, rest = await cut_after(lab, body, OPENING, *said, decoded=decoded)
     rest.open_stream(chunk(ROLE, prompt_token_ids=[1, 2, 3, 4, 5, 6]), chunk({"content": "."}, [7]))
     rest.end(DONE)
-    assert events_of((await call).body)[-1]["choices"][0]["delta"] == {"content": " sea."}
+    deltas = [event["choices"][0]["delta"] for event in events_of((await call).body)]
+    assert "".join(delta.get("content", "") for delta in deltas) == "The sea."
 
 
 COUNTED = chunk({"content": "a b c"}, usage={"prompt_tokens": 1, "completion_tokens": 3})
@@ -323,6 +324,29 @@ async def test_ids_that_run_into_a_tool_call_are_not_carried(lab):
     call, rest = await cut_after(lab, body, OPENING, said, decoded="Sure<tool_call>")
     assert "kv_transfer_params" not in rest.json
     call.cancel()
+
+
+async def test_an_abort_that_comes_long_after_the_role_is_no_empty_answer(lab):
+    writer = Writer(1, cut=hold)
+    response = await (await start(lab, writer)).open(STREAM)
+    writer.generations[0].end(DONE)
+    answer = seen(await response.read())
+    assert (answer["text"], answer["roles"]) == (TEXT, 1)
+
+
+async def test_a_backend_that_breaks_one_prompt_which_a_peer_finishes_is_ejected(lab):
+    cutter = Writer(*[3] * 9)
+    backends = [await lab.backend(behave=writer) for writer in (cutter, Writer())]
+    proxy = await lab.proxy(backends, strategy="round-robin")
+    while len(cutter.generations) < 3:
+        assert seen((await proxy.post(STREAM)).body)["text"] == TEXT
+    assert await proxy.metric("backend_up", backend=backends[0].url) == 0
+
+
+async def test_a_backend_that_was_busy_may_take_over_from_one_that_goes_away(lab):
+    writer, refusals = Writer(5, cut=CUTS["abort by a server that goes away"]), [fail(503)]
+    proxy = await start(lab, lambda r: (refusals.pop() if refusals else writer)(r), count=2)
+    assert seen((await proxy.post(STREAM)).body)["text"] == TEXT
 
 
 async def test_a_request_that_breaks_each_stream_meets_three_backends(lab):
