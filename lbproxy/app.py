@@ -175,10 +175,12 @@ class Relay:
     def _start_tracing(self) -> None:
         try:
             from lbproxy.proxy.tracing import Tracing
+
+            self.handler.follow = self._closing.enter_context(contextlib.closing(Tracing())).follow
         except ImportError:  # A platform may set the variables for every pod.
             log.warning("OTEL_* variables ask for traces, which need the extra lbproxy[otel]")
-        else:
-            self.handler.follow = self._closing.enter_context(contextlib.closing(Tracing())).follow
+        except Exception as error:  # The SDK has no one class for a value that it refuses.
+            log.warning("Tracing is off, as an OTEL_* variable is bad: %s", error)
 
     def configure(self, settings: Settings) -> None:
         """Open requests keep the snapshot that they began with."""

@@ -55,3 +55,11 @@ async def test_off_it_is_not_even_imported(lab):
     await until(lambda: "estimated=true" in proxy.log)
     assert "lbproxy.proxy.handler" in proxy.log
     assert "opentelemetry" not in proxy.log
+
+
+async def test_a_bad_variable_costs_only_the_traces(lab, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "console")
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "0")
+    proxy = await lab.proxy([backend := await lab.backend()])
+    assert await proxy.where() == backend.url
+    assert "Tracing is off" in caplog.text and "max_queue_size" in caplog.text
