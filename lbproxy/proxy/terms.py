@@ -119,6 +119,8 @@ class Terms:
                 self._set({}, "priority", max(0, best))
         elif "priority" in fields or (best > 0 and not (self._route.is_extra or self._is_form())):
             claimed = fields.get("priority")
+            if isinstance(claimed, str) and claimed.isalpha():
+                return  # No number, but on an extra route it may mean something else.
             if type(claimed) is not int:  # vLLM also takes "-5" and -5.0.
                 self._set(fields, "priority", max(0, best))
             elif claimed < best:

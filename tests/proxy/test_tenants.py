@@ -86,7 +86,8 @@ async def test_other_models_do_not_exist_for_a_tenant(lab, start):
 async def test_the_best_priority_binds_where_vllm_reads_only_the_body(lab, start, route):
     backend = await lab.backend()
     proxy = await start([backend], "best_priority = 10")
-    for claim, granted in ((-5, 10), ("-5", 10), (-5.0, 10), (None, 10), (20, 20)):
+    claims = ((-5, 10), ("-5", 10), (-5.0, 10), (None, 10), (20, 20), ("high", "high"))
+    for claim, granted in claims:
         body = {"model": "m", "input": "Hi"} | ({"priority": claim} if claim else {})
         await proxy.where(body, route, headers=A)
         assert backend.requests[-1].json == body | {"priority": granted}
