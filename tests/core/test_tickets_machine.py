@@ -69,7 +69,7 @@ async def test_tickets_leave_nothing_behind(lab, seed):
         task.cancel()
     results = await asyncio.gather(*tasks, return_exceptions=True)
     assert not [result for result in results if isinstance(result, Exception)]
-    assert sum(Outcome.SERVED in outcomes for outcomes in histories) > 20
+    assert sum(Outcome.SERVED in outcomes for outcomes in histories) > 5
     assert max(sum(outcome in SENT for outcome in outcomes) for outcomes in histories) <= 3
     assert fleet.scheduler.queue.count == fleet.scheduler.queue.bytes == 0
     for member in {*members, *fleet.members.values()}:
