@@ -29,7 +29,7 @@ from lbproxy.routing.policy import Policy
 from lbproxy.routing.prompt import Prompt
 from lbproxy.routing.queue import Line, Queue, Reach, Waiter
 
-PATIENCE = 5  # In times to prefill a whole cache, when as many tokens wait as the caches hold.
+PATIENCE = 4  # In times to prefill a whole cache, when as many tokens wait as the caches hold.
 MIN_TURNS = 4  # That a resident gets for its prefill, before an equal may claim its place.
 OVERFULL_FOR_THE_URGENT = 1.1  # Until then, residents of a worse priority are left to make room.
 LOOKS_PER_PAUSE = 16

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
+from math import inf
 
 import msgspec
 
@@ -39,7 +40,7 @@ class Evidence:
 
     def clear(self, now: float) -> None:
         self.since = now
-        self.tokens = self.repeated = 0
+        self.tokens = 0
         self.was_congested = False
         self._sure = self._largest = 0
         self._queried = self._found = 0.0
@@ -52,7 +53,6 @@ class Evidence:
 
     def add_tiny(self, tokens: int, cached: int) -> None:
         self.tokens += tokens
-        self.repeated += cached
         self._sure += cached
 
     def count(self, queried: float, found: float, waiting: float) -> None:
@@ -63,7 +63,6 @@ class Evidence:
         while len(self.uncounted) > waiting:
             if not (lookup := self.uncounted.popleft()).refused:
                 self.tokens += lookup.tokens
-                self.repeated += lookup.repeated
                 self._largest = max(self._largest, lookup.tokens)
                 if lookup.own:
                     self._returns.append(lookup)
@@ -77,14 +76,15 @@ class Evidence:
 
     @property
     def prefilled_again(self) -> float:
-        """At the least: a prompt on its way may be counted a reading late."""
-        return self.repeated - (self.found or 0) - self._largest
+        """At the least, of tokens that went to this backend: a move is no sign of a full cache."""
+        sent_before = self.hits(inf)
+        return sent_before - (self.found or 0) - self.doubt(sent_before)
 
     def hits(self, size: float) -> float:
         return self._sure + sum(lookup.hits(size) for lookup in self._returns)
 
     def doubt(self, hits: float) -> float:
-        """How far off a right guess can be."""
+        """How far off a right guess can be. A prompt on its way may be counted late."""
         return self._largest + SLACK * self.tokens + MISS_SLACK * (self.tokens - hits)
 
     def size_for(self, hits: float) -> int:

@@ -110,14 +110,14 @@ def test_residents_make_way_for_one_that_has_waited_long_enough_and_get_back_in(
     newcomer = fleet.send(opening("new"))
     while not (leavers := fleet.turn()):
         pass
-    # Five refills of 45 s, times the root of the 10,000 that wait over 45,000.
-    assert fleet.clock.time() - newcomer.waiter.since == pytest.approx(106, abs=2)
+    # Four refills of 45 s, times the root of the 10,000 that wait over 45,000.
+    assert fleet.clock.time() - newcomer.waiter.since == pytest.approx(85, abs=2)
     [leaver] = leavers
     assert fleet.turn() == []
     fleet.residents.append(newcomer)
     while leaver.waiting:
         fleet.turn()
-    assert leaver.booking.waited < 115
+    assert leaver.booking.waited < 95
 
 
 def test_a_better_priority_takes_a_place_at_once_and_a_worse_one_only_at_the_limit():
