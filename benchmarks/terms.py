@@ -3,7 +3,7 @@
 python benchmarks/terms.py [TERM...]
 
 Prints the simulated mean time to first token without the term, over that with it: where the term
-does the most good, where it does the least, and overall. Each term takes half a minute.
+does the most good, where it does the least, and overall. It takes two minutes.
 """
 
 import math
@@ -21,7 +21,7 @@ from lbproxy.sim.engine import EngineSpec
 from lbproxy.sim.scenarios import SCENARIOS
 from lbproxy.sim.simulation import Simulation
 
-BACKENDS, REQUESTS, LOAD, SEEDS = 8, 3000, 1.3, (1, 2)
+BACKENDS, REQUESTS, LOAD, SEEDS = 8, 3000, 1.3, (1,)
 WORKLOADS = ("chat", "straggler", "agents", "tenants", "documents", "bursts", "unshared")
 CASES = [(name, 1) for name in (*WORKLOADS, "questions")]
 CASES += [(name, 3) for name in ("chat", "sessions", "agents")]

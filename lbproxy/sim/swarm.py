@@ -68,17 +68,19 @@ def _start_of(prompt: Prompt, tokens: int) -> Prompt:
 
 
 @dataclass(frozen=True)
-class _Agent:
+class Agent:
     sessions: Sequence[Session]
     seed: float
     longest_pause: float
+    midway: bool = True
+    """It starts in the middle of a session, as if it had been at work for a long time."""
 
     def __iter__(self) -> Iterator[Turn]:
-        """It starts in the middle of a session, as if it had been at work for a long time."""
         random = Random(self.seed)
-        [session] = random.choices(self.sessions, [len(s.steps) for s in self.sessions])
-        first = random.randrange(len(session.steps))
-        yield from islice(session.turns(self.seed, self.longest_pause), first, None)
+        if self.midway:
+            [session] = random.choices(self.sessions, [len(s.steps) for s in self.sessions])
+            first = random.randrange(len(session.steps))
+            yield from islice(session.turns(self.seed, self.longest_pause), first, None)
         for number in count():
             yield from random.choice(self.sessions).turns((self.seed, number), self.longest_pause)
 
@@ -113,7 +115,7 @@ def swarm(sessions: Sequence[Session], agents: int, longest_pause: float, seed: 
     """With one seed, a larger swarm has the agents of a smaller one, and more."""
     random, conversations = Random(seed), []
     for _ in range(agents):
-        agent = _Agent(sessions, random.random(), longest_pause)
+        agent = Agent(sessions, random.random(), longest_pause)
         conversations.append(Conversation(random.uniform(0, RAMP_SECONDS), agent))
     return Workload(sorted(conversations, key=lambda c: c.start), window=WINDOW)
 
