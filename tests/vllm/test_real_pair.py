@@ -60,10 +60,8 @@ class RealPair:
 
     def body(self, api, stream):
         """The right answer depends on the prompt's start, and so on the transferred blocks."""
-        text = (
-            f"The code is {uuid.uuid4().int % 10**6}. " + "The sky is blue and grass is green. " * 8
-        )
-        text += "Repeat the code. The code is"
+        text = f"Hi, my name is Agent {uuid.uuid4().int % 10**4}. " + "It is a nice day here. " * 10
+        text += "Please greet me by my name. My name is"
         prompt = {
             "completions": {"prompt": text, "max_tokens": 12},
             "responses": {"input": text, "max_output_tokens": 12},
