@@ -184,7 +184,8 @@ async def run(seed: int, requests: int, workers: int, ledger: Path | None) -> bo
         "every count is 0": not any(counts.values()),
         # Each backend may have a connection for its probes and another for its reads.
         "descriptors are flat": descriptors <= descriptors_before + 2 * len(chaos.backends),
-        "memory is flat": memory[3] <= memory[1] + MAX_GROWTH_MIB,
+        # A split fleet has a second index, which takes longer to fill.
+        "memory is flat": memory[3] <= memory[2 if ledger else 1] + MAX_GROWTH_MIB,
     }
     if ledger:
         handles = Counter((await asyncio.to_thread(ledger.read_bytes)).split())

@@ -14,7 +14,6 @@ import asyncio
 from typing import NamedTuple
 
 from lbproxy.core.contract import (
-    CLIENT_ERRORS,
     MAX_HANDLE_AGE,
     Lease,
     Needs,
@@ -191,7 +190,7 @@ class SplitTicket(LocalTicket):
             self._verdict, booking.prefilled = Verdict.PREFILL_FAILED, False
             self._barred.add(source.backend)
             self._legs_left -= outcome not in _NOT_SENT
-            if outcome in CLIENT_ERRORS:
+            if outcome is Outcome.REFUSED or outcome is Outcome.TOO_LONG:
                 self._legs_left = 0
             elif outcome is Outcome.STALLED:  # It may only be slower than we thought.
                 source.backend.prefill.learn(booking.ahead, now - booking.granted_at)
