@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import ssl
@@ -183,6 +184,21 @@ async def test_the_role_allows_nothing_more(namespace):
     async with watching("k8s://default/vllm:http") as watch:
         with pytest.raises(OSError, match=r"403.*cannot list"):
             await anext(watch)
+
+
+async def test_the_split_example_is_accepted_and_its_selector_gives_the_role(namespace):
+    page = (ROOT / "docs/split.md").read_text()
+    deployment = yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
+    path = "/apis/apps/v1/namespaces/default/deployments?fieldValidation=Strict&dryRun=All"
+    namespace.cluster.must("POST", path, deployment)
+    for number in (1, 2):
+        namespace.add_pod(number)
+    labels = deployment["spec"]["template"]["metadata"]
+    namespace.cluster.must("PATCH", namespace.path(*PODS, "pod-2"), {"metadata": labels})
+    source = re.search(r"k8s://inference(\S+)", page)[1]
+    async with watching(f"k8s://{namespace.name}{source}") as watch:
+        found = [(str(target), target.options.role) for target in await anext(watch)]
+    assert found == [("http://192.0.2.2:8000", "prefill")]
 
 
 async def test_the_deployment_finds_pods_with_its_own_settings(namespace, monkeypatch, tmp_path):
