@@ -72,6 +72,25 @@ async def test_a_wrong_key_for_the_backends_leads_the_page(lab, page):
     await expect(page.locator("#findings")).to_contain_text(f"request (401). Backend {backend.url}")
 
 
+async def test_clients_that_leave_are_trouble_only_when_most_do(lab, page):
+    backend = await lab.backend(behave=hold)
+    proxy = await lab.proxy([backend])
+
+    async def leave(total):
+        call = proxy.begin()
+        await lab.arrival()
+        call.cancel()
+        await proxy.reaches("errors_total", total, error="client_left")
+
+    await leave(1)
+    await open_dashboard(page, proxy)
+    await expect(page.locator("#errors")).to_be_hidden()
+    for total in (2, 3):
+        await leave(total)
+    await expect(page.get_by_role("status")).to_have_text("100% of clients give up")
+    await expect(page.locator("#errors")).to_contain_text("the client left before an answer")
+
+
 async def test_a_backend_that_is_set_aside_or_dies_drained_shows_it(lab, page):
     def fails_first_attempts(request):
         if len(failing.requests) <= 3:

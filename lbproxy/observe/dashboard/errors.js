@@ -19,6 +19,7 @@ const MEANINGS = {
   no_backend: "no backend could take the request",
   no_descriptors: "the proxy was out of file descriptors",
   not_found: "there is no such route",
+  own_transfer: "the caller sent kv_transfer_params",
   queue_full: "the queue was full",
   queue_timeout: "the wait in the queue ran out",
   rate_limit_exceeded: "the tenant was at a limit",
@@ -27,6 +28,9 @@ const MEANINGS = {
 };
 const ENDING_TONES = { failed: "bad", refused: "warn", left: "idle" };
 const LEVEL_TONES = { warning: "warn", error: "bad", critical: "bad" };
+const FEW_REQUESTS = 3;
+
+export const dominates = (lately, ending) => lately[ending] >= Math.max(FEW_REQUESTS, lately.served);
 
 export function meaningOf({ code, status }) {
   const meaning = lookUp(MEANINGS, code) ?? code.replaceAll("_", " ");
@@ -47,10 +51,12 @@ function shares({ most, count }) {
     count > most.length && small(`and ${number(count - most.length)} more`));
 }
 
-export function renderErrors({ outcomes: { errors, retries, resumes }, time }) {
+export function renderErrors({ outcomes: { errors, retries, resumes, lately }, time }) {
+  // Somebody is always pressing Stop.
+  const isRoutine = errors.every(error => error.ending === "left") && !dominates(lately, "left");
   const moves = [["Retried after", retries], ["Cut answers", resumes]]
     .filter(([, counts]) => tally(counts)).map(([name, counts]) => `${name}: ${tally(counts)}.`);
-  panel("#errors", errors.length || moves.length, () => [
+  panel("#errors", !isRoutine || moves.length, () => [
     heading("Errors by cause", errors.length ? "In the last minute." : "No client saw one in the last minute."),
     errors.length > 0 && table(["Cause", "Requests", "Latest", "Last backend tried", "Model", "Tenant"],
       errors.map(error => [

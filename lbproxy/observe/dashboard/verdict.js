@@ -2,12 +2,12 @@
 
 import { isInTrouble } from "./condition.js";
 import { el, panel } from "./dom.js";
-import { meaningOf, whereOf } from "./errors.js";
+import { dominates, meaningOf, whereOf } from "./errors.js";
 import { count, duration, number, percent, some, sum, tally } from "./format.js";
 import { waitingInAll } from "./queue.js";
 import { SPLIT_FAULTS } from "./splits.js";
 
-const LATELY_SECONDS = 20, LONG_WAIT_SECONDS = 5, FEW_REQUESTS = 3, MAX_OF_A_KIND = 3;
+const LATELY_SECONDS = 20, LONG_WAIT_SECONDS = 5, MAX_OF_A_KIND = 3;
 const SERIOUS_SHARE = 0.05; // As in the alert on server errors.
 
 /** Returns the headline as [tone, text], and lists the findings behind it. */
@@ -54,7 +54,6 @@ function activityOf({ backends, outcomes, history }) {
 }
 
 const isHeld = backend => backend.on_hold && backend.condition.tone !== "bad";
-const dominates = (lately, ending) => lately[ending] >= Math.max(FEW_REQUESTS, lately.served);
 const longWaits = ({ queue }) => queue.lanes.filter(lane => lane.longest_wait >= LONG_WAIT_SECONDS);
 
 function unservedModels({ backends }) {
