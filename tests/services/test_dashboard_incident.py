@@ -194,6 +194,7 @@ async def test_it_asks_before_all_ranks_and_before_the_last_backend(lab, page):
     dialog = page.get_by_role("dialog")
     await row(page, f"{ranked.url}#1").get_by_role("button").dblclick()
     await expect(dialog).to_contain_text("all 2 ranks")
+    assert await page.locator("#backends button[aria-disabled=true]").count() == 4
     await dialog.get_by_role("button", name="Cancel").click()
     assert not await drained(proxy)
     for name, warning, told in [

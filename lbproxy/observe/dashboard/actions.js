@@ -13,8 +13,8 @@ export function actionButton(label, attributes, act) {
   async function onclick(event) {
     // By a double click's second half, the button may already do the opposite.
     if (busy || event.detail > 1) return;
-    const button = event.currentTarget, settled = new Promise(end => setTimeout(end, SETTLE_MS));
-    busy = button.ariaDisabled = true;
+    const settled = new Promise(end => setTimeout(end, SETTLE_MS));
+    setBusy(true);
     try {
       const done = await act();
       if (done) toast(done);
@@ -22,10 +22,16 @@ export function actionButton(label, attributes, act) {
       if (!error.locked) toast(`${label} failed: ${error.message}`, "bad");
     }
     await settled;
-    busy = false;
+    setBusy(false);
     document.dispatchEvent(new Event("change-made"));
   }
-  return el("button", { ...attributes, "aria-disabled": busy || null, onclick }, label);
+  return el("button", { ...attributes, "aria-disabled": busy, onclick }, label);
+}
+
+/** All of them ignore clicks meanwhile, so all must show it. */
+function setBusy(value) {
+  busy = value;
+  for (const button of document.querySelectorAll("button[aria-disabled]")) button.ariaDisabled = value;
 }
 
 export function drainButton(backend, backends) {
