@@ -122,7 +122,8 @@ class Lab:
 
     async def proxy(self, backends, **settings):
         """Run a proxy on this test's event loop. Settings go by their lower-case names."""
-        settings = Settings.from_values(_values(backends, settings))
+        # Request lines come from a thread, which pytest cannot capture between two tests.
+        settings = Settings.from_values(_values(backends, {"log_level": "warning"} | settings))
         listener = listen("127.0.0.1", 0, settings.client_timeout)
         scheme = "https" if settings.tls_cert_file else "http"
         url = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
