@@ -48,11 +48,13 @@ serviceMonitor:
   labels: {}
   tlsConfig: {} # With tlsSecret.
 
-# An example for KEDA: scales vLLM's Deployment on the requests that are open or waiting.
+# An example for KEDA: scales vLLM's Deployment on the requests that are open or waiting, or on the
+# working set over the caches, whichever asks for more pods.
 autoscaling:
   enabled: false
   deployment: vllm
   prometheus: http://prometheus.monitoring:9090
   requestsPerPod: 32
+  workingSetRatio: 0.75
   min: 1
   max: 8

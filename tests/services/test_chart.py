@@ -45,21 +45,24 @@ def test_a_changed_file_restarts_no_pod():
     ]
 
 
-def test_the_autoscalers_query_counts_open_and_waiting_requests(tmp_path):
+def test_the_autoscaler_follows_requests_and_the_working_set(tmp_path):
     (scaler,) = (each for each in render(EVERYTHING) if each["kind"] == "ScaledObject")
     series = {
         'lbproxy_queue_depth{namespace="default"}': "5 5",
         'lbproxy_queue_depth{namespace="elsewhere"}': "100 100",
         'lbproxy_backend_inflight{namespace="default"}': "_ 7",
         'lbproxy_cache_waiting{namespace="default"}': "_ 3",
+        'lbproxy_working_set_ratio{namespace="default",pod="a"}': "_ 1.5",
+        'lbproxy_working_set_ratio{namespace="default",pod="b"}': "_ 1.25",
     }
-    query = scaler["spec"]["triggers"][0]["metadata"]["query"]
+    requests, ratio = (trigger["metadata"]["query"] for trigger in scaler["spec"]["triggers"])
+    expected = (requests, "0m", 5), (requests, "1m", 15), (ratio, "0m", 0), (ratio, "1m", 1.5)
     case = {
         "interval": "1m",
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
         "promql_expr_test": [
             {"expr": query, "eval_time": at, "exp_samples": [{"labels": "{}", "value": value}]}
-            for at, value in (("0m", 5), ("1m", 15))
+            for query, at, value in expected
         ],
     }
     (tmp_path / "case.yml").write_text(json.dumps({"tests": [case]}))

@@ -24,5 +24,11 @@ spec:
           sum(lbproxy_queue_depth{{ $ours }})
           + (sum(lbproxy_cache_waiting{{ $ours }}) or vector(0))
           + (sum(lbproxy_backend_inflight{{ $ours }}) or vector(0))
+    - type: prometheus
+      metricType: Value # A ratio for the whole fleet, not an amount to share among pods.
+      metadata:
+        serverAddress: {{ .prometheus }}
+        threshold: {{ quote .workingSetRatio }}
+        query: max(lbproxy_working_set_ratio{{ $ours }}) or vector(0)
 {{- end }}
 {{- end }}
