@@ -147,7 +147,7 @@ class Placer:
         if booking.estimate is None:
             seconds = self._clock.time() - booking.granted_at
             prefill.learn(booking.ahead, seconds)
-            if booking.ahead == booking.charge > max(TELLING_TOKENS, booking.cached_tokens):
+            if booking.ahead == booking.charge > TELLING_TOKENS and _is_new_there(booking.entry):
                 prefill.learn_cold(booking.charge, seconds)
             self.pace.observe(booking.backend, booking.charge, booking.ahead, seconds)
         prefill.decoding += 1
@@ -187,3 +187,8 @@ class Placer:
     def _end_rest(self, backend: Backend) -> None:
         backend.prefill.rest = None
         self._on_room()
+
+
+def _is_new_there(entry: Entry | None) -> bool:
+    """A prompt that we only take for evicted may be cached, and make prefill seem quick."""
+    return entry is not None and 2 * entry.known_blocks < len(entry.prompt.blocks)

@@ -105,6 +105,19 @@ def test_a_preamble_takes_its_room_once():
     assert harness.backends[0].cache.working_set == 8000
 
 
+def test_a_hit_that_was_taken_for_a_miss_does_not_make_prefill_seem_quick():
+    harness = Harness(1)
+    [backend] = harness.backends
+    backend.cache.resize(SIZE)
+    for seconds in (1, 0.01, 0.01):
+        for name in range(3):
+            with harness.send(opening(name)).booking as booking:
+                assert booking.cached_tokens == 0
+                harness.wait(seconds)
+                booking.first_token()
+    assert backend.prefill.token_seconds() == pytest.approx(1 / SIZE)
+
+
 def test_residents_make_way_for_one_that_has_waited_long_enough_and_get_back_in():
     fleet = Full()
     newcomer = fleet.send(opening("new"))
