@@ -49,13 +49,14 @@ class WorkingSet:
         """What the backend will find of the prompt, whatever the size of its cache."""
         blocks, before = match.sent_to(backend), self.previous(match)
         sent = prompt.block_ends[blocks - 1] if blocks else 0
+        repeated = 0 if _is_one_of_a_crowd(prompt, match) else match.tokens
         if not (before and before.own and before.cache_id == backend.cache.id):
-            return Lookup(prompt.tokens, match.tokens, min(sent, match.live_on(backend)))
+            return Lookup(prompt.tokens, repeated, min(sent, match.live_on(backend)))
         shared = min(sent, before.tokens - before.own)
         if before.ended_at is None:
-            return Lookup(prompt.tokens, match.tokens, shared, sent - shared)
+            return Lookup(prompt.tokens, repeated, shared, sent - shared)
         depth = backend.cache.recency.depth(before.stamp, before.own)
-        return Lookup(prompt.tokens, match.tokens, shared, sent - shared, depth)
+        return Lookup(prompt.tokens, repeated, shared, sent - shared, depth)
 
     def begin(
         self,
@@ -161,3 +162,12 @@ class WorkingSet:
             visit.run = None
             if visit.session is not None and self.sessions.get(visit.session) is visit:
                 del self.sessions[visit.session]
+
+
+def _is_one_of_a_crowd(prompt: Prompt, match: Match) -> bool:
+    """It branches off a request that is still open, as questions about a popular document do.
+
+    Those arrive whether or not others are held, so they cannot take turns.
+    """
+    latest = match.path[-1][0].visit if 2 * match.tokens > prompt.tokens else None
+    return latest is not None and latest.ended_at is None and not match.continues

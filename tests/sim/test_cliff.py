@@ -92,6 +92,15 @@ def test_traffic_that_never_returns_is_not_held(name):
     assert play(workload, cluster) == play(workload, cluster, max_cache_wait="off")
 
 
+@pytest.mark.parametrize("name", ["documents", "tenants"])
+def test_requests_that_share_a_popular_prefix_are_no_conversation(name):
+    workload, cluster = (
+        SCENARIOS[name].build(1, 2, 800).scaled(2),
+        Cluster([EngineSpec(150_000)] * 2),
+    )
+    assert play(workload, cluster, 150_000) == play(workload, cluster, 150_000, "off")
+
+
 def test_admission_gives_up_on_a_backend_that_never_hits(monkeypatch):
     pin = PrefixCache.pin
     monkeypatch.setattr(PrefixCache, "pin", lambda *args: pin(*args) and 0)
