@@ -225,3 +225,16 @@ def test_a_weka_session_keeps_its_sizes_pauses_and_prefixes(tmp_path, indent):
     assert second.prompt.blocks[:5] == first.prompt.blocks == last.prompt.blocks[:5]
     assert last.prompt.blocks[5] not in second.prompt.blocks
     assert helper.prompt.blocks[0] not in first.prompt.blocks
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (json.dumps(WEKA, indent=2)[:-40], "truncated"),
+        (json.dumps(WEKA).replace('"think_time": 3', '"think_time": "inf"'), "think_time"),
+    ],
+    ids=["cut short", "an endless pause"],
+)
+def test_a_bad_weka_session_is_refused_with_its_fault(tmp_path, content, complaint):
+    with pytest.raises(TraceError, match=complaint):
+        read(tmp_path / "t", [content])

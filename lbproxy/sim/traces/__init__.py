@@ -131,7 +131,8 @@ def _rows(text: str) -> Iterator[tuple[str, str]]:
     try:
         whole = msgspec.json.decode(text, type=list[msgspec.Raw] | _Header)
     except (ValueError, RecursionError):
-        for number, line in enumerate(text.split("\n"), 1):
+        is_indented = text.startswith("{\n ")  # Its lines mean nothing one by one.
+        for number, line in enumerate([text] if is_indented else text.split("\n"), 1):
             line = line.strip("\ufeff\0, \t")
             if line and not line.startswith(("#", "//", "```")):
                 yield f"line {number}", line

@@ -9,15 +9,17 @@ import msgspec
 from lbproxy.sim.swarm import Session, Step
 from lbproxy.sim.traces.rows import Count
 
+_Seconds = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
+
 
 class _Request(msgspec.Struct):
-    t: float = 0
+    t: _Seconds = 0
     type: str = "s"
     prompt_tokens: Count | None = msgspec.field(name="in", default=None)
     out: Count = 1
     hash_ids: list[int | str] = []
-    api_time: float | None = None
-    think_time: float | None = None
+    api_time: _Seconds | None = None
+    think_time: _Seconds | None = None
     requests: "list[_Request] | None" = None
     """Those of a sub-agent, for which this entry stands."""
 
