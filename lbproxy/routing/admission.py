@@ -78,7 +78,7 @@ class Admission:
         tenant_weights: Mapping[str, float],
         send: Send,
     ) -> None:
-        self.queue = Queue(policy.max_queue, policy.max_queue_bytes, tenant_weights)
+        self.queue = Queue(policy.max_queue, policy.max_cache_wait_bytes, tenant_weights)
         """Has a line for each set of backends, whatever the model."""
         self.waiters: dict[Waiter, _Want] = {}
         self.overflowing: set[Backend] = set()

@@ -20,6 +20,7 @@ class Policy:
     no_backend_wait: float = 0
     max_cache_wait: float = 0
     """0 turns admission by working set off."""
+    max_cache_wait_bytes: int = 512 << 20
     split_threshold: int = 2048
     waits_for_cache: bool = True
     """Whether a waiting request may pass up a free backend for the one that has its prefix."""

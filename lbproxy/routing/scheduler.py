@@ -160,7 +160,8 @@ class Scheduler:
         if not admitted and only is None and self._waits_for_cache(prompt, group):
             admission.hold(waiter, tried)
             return waiter
-        while not self._has_room_for_both(prompt) and admission.admit_first():
+        # Those that wait for a cache and those that wait for a backend share the limits.
+        while not self.queue.has_room(prompt, beside=admission.queue) and admission.admit_first():
             pass
         self._enqueue(waiter, tried, only)
         return waiter
@@ -237,11 +238,8 @@ class Scheduler:
 
     def _waits_for_cache(self, prompt: Prompt, group: Group) -> str | None:
         """With no room to wait, a request is sent rather than refused."""
-        return self.admission.obstacle(prompt, group) if self._has_room_for_both(prompt) else None
-
-    def _has_room_for_both(self, prompt: Prompt) -> bool:
-        """Those that wait for a cache and those that wait for a backend share the limits."""
-        return self.queue.has_room(prompt, beside=self.admission.queue)
+        has_room = self.admission.queue.has_room(prompt, beside=self.queue)
+        return self.admission.obstacle(prompt, group) if has_room else None
 
     def _send_admitted(
         self, waiter: Waiter, barred: Collection[Backend], backend: Backend | None

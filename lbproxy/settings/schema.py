@@ -271,6 +271,7 @@ class Settings(BaseModel):
             queue_timeout=self.queue_timeout,
             no_backend_wait=self.no_backend_wait,
             max_cache_wait=self.max_cache_wait if self.strategy == "adaptive" else 0,
+            max_cache_wait_bytes=self.max_buffer_size // 2 or 1,
             split_threshold=self.split_threshold,
             waits_for_cache=self.strategy not in CACHE_BLIND,
         )

@@ -196,6 +196,12 @@ def test_with_no_room_to_wait_a_request_is_sent(max_queue):
     assert [bool(each.booking) for each in sent] == [n >= max_queue for n in range(5)]
 
 
+def test_those_that_wait_leave_half_of_a_small_buffer_to_the_residents():
+    fleet = Full(max_buffer_size="64MiB")
+    sent = [fleet.send(opening(("w", n), body_bytes=10 << 20)) for n in range(5)]
+    assert [each.waiting for each in sent] == [True] * 3 + [False] * 2
+
+
 def test_nobody_waits_for_a_backend_with_nothing_to_do():
     fleet = Full()
     newcomer = fleet.send(opening("new"))
