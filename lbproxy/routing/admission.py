@@ -258,8 +258,9 @@ class Admission:
             if self.governs(group := self._group_of(head)):
                 self._serve(line, group)
             elif group.members or self._placer.roster.held_until(head.prompt.model, None) < inf:
-                for waiter in line.front(MAX_FRONT):
-                    if waiter in self.waiters and not waiter.is_remote:
+                # The head's adapter may be gone, while the rest of its line still have to wait.
+                for waiter in [each for each in line.waiters() if not each.is_remote]:
+                    if waiter in self.waiters and not self.governs(self._group_of(waiter)):
                         self._admit(waiter)
         self._look_soon()
 

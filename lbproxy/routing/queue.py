@@ -87,6 +87,9 @@ class Line:
     def urgency(self) -> tuple[int, float]:
         return self.turns[0][0], self.head().since
 
+    def waiters(self) -> list[Waiter]:
+        return [waiter for *_, lane in self.turns for *_, waiter in lane.waiters]
+
     def front(self, limit: int) -> list[Waiter]:
         """Up to `limit` requests of the best priority, the next in turn first."""
         best = self.turns[0][0]
@@ -197,7 +200,7 @@ class Queue:
             self._evictions.add(lane.eviction)
 
     def _share(self, waiters: int, size: int, weight: float) -> float:
-        return max(waiters / self._max_count, size / self._max_bytes) / weight
+        return max(waiters / (self._max_count or 1), size / self._max_bytes) / weight
 
     def _weight(self, tenant: str) -> float:
         return self._weights.get(tenant) or self._weights.get(DEFAULT_TENANT, 1.0)

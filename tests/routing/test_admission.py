@@ -213,10 +213,26 @@ def test_nobody_waits_for_a_backend_with_nothing_to_do():
 
 def test_all_are_sent_once_admission_is_switched_off():
     fleet = Full()
-    sent = [fleet.send(opening(("w", n))) for n in range(5)]
+    fleet.admission.hold_remote(opening("ahead, in another replica", priority=-1))
+    sent = [fleet.send(opening(("w", n), priority=n)) for n in range(5)]
     fleet.admission.enabled = False
     fleet.wait(0.2)
     assert all(each.booking for each in sent)
+
+
+def test_an_adapter_that_is_unloaded_does_not_let_in_the_rest_of_its_line():
+    fleet = Full()
+    fleet.change(fleet.backends[0], models={"base", "adapter"})
+    first, second = (fleet.send(opening(name, model=name)) for name in ("adapter", "base"))
+    fleet.change(fleet.backends[0], models={"base"})
+    fleet.wait(1)
+    assert (first.refusal, second.waiting) == ((503, "no_backend"), True)
+
+
+def test_a_replica_without_a_queue_counts_those_that_wait_in_others():
+    fleet = Full(max_queue=0)
+    fleet.admission.hold_remote(opening("theirs"))
+    assert fleet.admission.demand()[None].working_set == pytest.approx(5 * SIZE, abs=10)
 
 
 def test_a_retry_does_not_wait_and_a_barred_backend_stays_barred():
