@@ -12,7 +12,7 @@ import uvloop
 from lbproxy.commands.options import add_setting_flags, start_with_settings
 from lbproxy.commands.transfers import Proof, prove_transfers
 from lbproxy.fleet.pages import Cards, EngineStats, parse_metrics, parse_models, ranks_warning
-from lbproxy.fleet.sources.addresses import Target, roles_first
+from lbproxy.fleet.sources.addresses import PREFILL, Target, roles_first
 from lbproxy.fleet.sources.discovery import listings
 from lbproxy.proxy.access import bearer_line
 from lbproxy.proxy.routes import Routes
@@ -95,6 +95,9 @@ async def _survey(settings: Settings) -> tuple[list[Finding], list[str]]:
 
 async def _prove_transfers(findings: list[Finding], settings: Settings) -> list[Proof]:
     models = {f.target: f.cards or f.target.options.models for f in findings if f.usable}
+    prefillers = [f.target for f in findings if f.target.options.role == PREFILL]
+    if prefillers and models.keys().isdisjoint(prefillers):
+        return [Proof(False, f"{prefillers[0]}: no prefill backend is usable.")]
     with contextlib.closing(Pool(settings.connect_timeout, settings.backend_ca_file)) as pool:
         return await prove_transfers(models, pool, bearer_line(settings.backend_api_key))
 

@@ -36,6 +36,7 @@ async def prove_transfers(
 ) -> list[Proof]:
     """`models` has the usable backends. Each takes part at least once, not with every other."""
     limit, proofs = asyncio.Semaphore(_AT_ONCE), []
+    turns = {target: asyncio.Lock() for target in models}  # Its counters do not tell sources apart.
     pairs: dict[tuple[Target, Target], str | None] = {}
     prefillers = [target for target in models if target.options.role == PREFILL]
     for model in dict.fromkeys(next(iter(models[target]), None) for target in prefillers):
@@ -49,7 +50,7 @@ async def prove_transfers(
 
     async def prove(source: Target, decoder: Target, model: str | None) -> Proof:
         try:
-            async with limit:
+            async with turns[decoder], limit:
                 pulled = await _transfer(source, decoder, model, pool, key)
         except _Fault as fault:
             return Proof(False, f"{source} to {decoder}: {fault}")

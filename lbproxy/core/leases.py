@@ -8,7 +8,8 @@ A decoder waits in silence for a frozen prefill backend. So while one has leases
 compute, it is asked for a token now and then, and the stall judge is told that one is due.
 
 A decoder that is frozen or paused renews no lease, and would wake to read another prompt's blocks.
-So its transfers are given up before their leases can expire.
+So its transfers are given up before their leases can expire. A fleet's pause ends the legs at once,
+or their blocks could be pulled after the weights have changed.
 """
 
 import asyncio
@@ -51,6 +52,7 @@ class Leases:
         self._canaries: dict[Member, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._sweeper: asyncio.TimerHandle | None = None
+        self._fleet.change_listeners.append(self._end_held_legs)
 
     def begin(self, source: Member) -> None:
         """The backend has returned a handle."""
@@ -92,6 +94,10 @@ class Leases:
 
     def _end(self, source: Member) -> None:
         source.leases -= 1
+
+    def _end_held_legs(self, member: Member) -> None:
+        if member.on_hold and member.legs:
+            self._fleet.abandon(member, Scope.TRANSFERS)
 
     def _end_rest(self, backend: Backend) -> None:
         self.resting.discard(backend)

@@ -36,7 +36,7 @@ _NOT_SENT = (Outcome.UNREACHABLE, Outcome.OVERRUN, Outcome.EXHAUSTED)
 _LIKE_A_FAILED_TRANSFER = (Outcome.ERROR, Outcome.UNCLEAR, Outcome.DROPPED, Outcome.STALLED)
 _MEDDLES = (
     "This fleet splits prefill from decode, so it takes no `kv_transfer_params` from callers, "
-    "and no JSON body that it cannot read."
+    "no JSON body that it cannot read, and no `vllm_xargs` in a form."
 )
 
 
@@ -61,24 +61,22 @@ class SplitTicket(LocalTicket):
         self._barred: set[Backend] = set()
         self._legs_left = MAX_FAILED_LEGS
         self._suspect: tuple[Member, Member] | None = None  # The two ends of a failed transfer.
-        self._lost: Member | None = None
+        self._lost: set[Member] = set()  # They may have died, which a probe has yet to show.
 
     async def acquire(self, needs: Needs) -> Lease:
         if needs.is_leg:
             return self._lease_leg(needs)
         if needs.names_transfer:
             raise Refusal(400, "own_transfer", _MEDDLES)
-        lost, self._lost, model = self._lost, None, needs.prompt.model
-        if lost and self._scheduler.roster.group(model).members.keys() == {lost.backend}:
-            # If the last decoder is dead, the prefill pool takes over. A probe will tell.
-            await asyncio.shield(self._fleet.prober.probe_soon(lost))
         try:
             return await super().acquire(needs)
         except Refusal as refusal:
-            has_passed_on = self._splitter.scheduler_for(model) is not self._scheduler
-            if refusal.code != "no_backend" or self._only or not has_passed_on:
+            if refusal.code != "no_backend" or needs.stored_id:
                 raise
-        return await super().acquire(needs)  # Its pool went away while it waited.
+            await asyncio.shield(asyncio.gather(*map(self._fleet.prober.probe_soon, self._lost)))
+            if self._splitter.scheduler_for(needs.prompt.model) is self._scheduler:
+                raise
+        return await super().acquire(needs)  # Its pool is gone, and the other takes over.
 
     def first_token(self, lease: int) -> None:
         if lease in self._leases:  # A leg's reply counts only once it has been read.
@@ -88,8 +86,8 @@ class SplitTicket(LocalTicket):
         if self._leg and self._leg.number == lease:
             return self._end_leg(self._leg, outcome)
         member, booking, _ = self._leases[lease]
-        if outcome is Outcome.DROPPED or outcome is Outcome.CUT:
-            self._lost = member
+        if outcome in (Outcome.DROPPED, Outcome.CUT, Outcome.ERROR):
+            self._lost.add(member)
         if self._kept and self._offered == (member, booking):
             if outcome in _LIKE_A_FAILED_TRANSFER:
                 self._excuse(member, self._kept.source)
@@ -116,9 +114,10 @@ class SplitTicket(LocalTicket):
         lease, prompt = super()._lease(booking, needs), needs.prompt
         if needs.resumes or not prompt.blocks:
             return lease
-        if self._kept and booking.granted_at - self._kept_at > MAX_HANDLE_AGE / 2:
-            self._legs_left = 0  # The handle might be too old by the time that it is sent.
-            self._pins.lapse(self._let_go(Verdict.TRANSFER_FAILED))
+        is_late = booking.granted_at - self._kept_at > MAX_HANDLE_AGE / 2  # Connecting takes time.
+        if self._kept and (is_late or booking.backend.is_prefiller):
+            self._legs_left = 0
+            self._pins.lapse(self._let_go(Verdict.UNAVAILABLE))
         if booking.backend.is_prefiller:
             self._verdict = self._verdict or Verdict.UNAVAILABLE
         elif self._kept:
@@ -186,6 +185,8 @@ class SplitTicket(LocalTicket):
             self._pins.note_no_handle(source)
         elif outcome is Outcome.LEFT:
             self._verdict, self._legs_left = Verdict.ABANDONED, 0
+        elif source.on_hold:
+            self._verdict, self._legs_left, booking.prefilled = Verdict.UNAVAILABLE, 0, False
         else:
             self._verdict, booking.prefilled = Verdict.PREFILL_FAILED, False
             self._barred.add(source.backend)

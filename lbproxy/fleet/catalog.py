@@ -55,7 +55,7 @@ class Catalog:
         lengths = self.uneven[prompt.model]
         needed = min(prompt.tokens + (prompt.max_tokens or 0), max(lengths.values()))
         short = {backend for backend, length in lengths.items() if length < needed}
-        others = lengths.keys() - short
+        others = (backend for backend in lengths.keys() - short if not backend.is_prefiller)
         return short if any(other.standing is not Standing.OUT for other in others) else set()
 
     def no_longer_than(self, member: Member, model: str | None) -> set[Backend]:

@@ -37,7 +37,7 @@ T = TypeVar("T")
 class Scope(Enum):
     """Which of a backend's attempts are given up."""
 
-    TRANSFERS = auto()  # Those that carry a handle, and have no output yet.
+    TRANSFERS = auto()  # Those that ask for a handle or carry one, and have no output yet.
     WAITING = auto()
     ALL = auto()
 
@@ -48,7 +48,7 @@ class Fleet:
     ) -> None:
         self.scheduler, self.splitter = scheduler, Splitter(scheduler)
         """The first has the decoders, which without roles are all backends."""
-        self.has_roles = self.expects_roles = False  # The latter: by a source that may be empty.
+        self.has_roles = False  # It stays set: decoders keep their connector when a pool empties.
         self.members: dict[Endpoint, Member] = {}
         self.prober = Prober(pool, credentials, health_interval, self.splitter, self._on_sleep)
         self.catalog = Catalog(self.members.values(), self.prober)
@@ -137,7 +137,7 @@ class Fleet:
 
     async def _reconcile(self, at_start: bool) -> None:
         wanted = self._wanted()
-        self.has_roles = self.expects_roles or any(options.role for options in wanted.values())
+        self.has_roles |= any(options.role for options in wanted.values())
         await asyncio.sleep(0)  # Each step is a pass over the fleet; streams go on in between.
         leaving = [member for endpoint, member in self.members.items() if endpoint not in wanted]
         for member in leaving:

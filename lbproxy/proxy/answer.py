@@ -116,7 +116,8 @@ class Answer:
     async def start(self, on_comment: OnComment | None) -> None:
         """Send the call, and judge the start of its answer, which is left in `held`."""
         lease, origin = self.lease, self._origin
-        connection = origin.reuse()
+        # An idle one may have been closed, and a handle cannot be sent again.
+        connection = None if self.call.transfer else origin.reuse()
         while True:
             try:
                 self._connection = connection or await origin.connect()

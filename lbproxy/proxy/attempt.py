@@ -43,13 +43,13 @@ class Forwarder:
                 break
             with lease:
                 sent = await adapt(lease) if adapt else call
+                record.backend, record.reason = lease.endpoint.name, lease.reason
                 record.prefill_backend = None
                 if lease.splits:
                     sent = await prefilled(ticket, sent, self.pool, self._watch)
                 if lease.traceparent:
                     sent = sent.under(lease.traceparent)
                 origin = self.pool.origin(lease.endpoint)
-                record.backend, record.reason = origin.name, lease.reason
                 record.attempts += 1
                 if not (call.needs.resumes or sent.transfer):
                     record.uncached = lease.uncached

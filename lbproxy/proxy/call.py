@@ -71,7 +71,9 @@ class Call(msgspec.Struct, frozen=True, gc=False):
             if previous and isinstance(previous, str) and route.api is Api.RESPONSES:
                 needs.stored_id = previous.encode(errors="replace").decode()
                 needs.credentials = credentials
-        if fields is None:
+        if route.kind is Kind.UPLOAD:  # vLLM reads that part of a form as JSON, and we do not.
+            needs.names_transfer = b"vllm_xargs" in body.data
+        elif fields is None:
             needs.names_transfer = (
                 bool(body.data) and "json" in headers.get("content-type", "json").lower()
             )

@@ -43,7 +43,6 @@ class Transfer(NamedTuple):
     def spend(self, body: bytes | bytearray, now: float) -> bytes | bytearray:
         """The body to send at once: with the handle the first time, and without it ever after."""
         record, handle = self.record, self.record.handle
-        record.prefill_backend = None
         if handle is None or now - handle.made_at > MAX_HANDLE_AGE:
             return body
         record.handle, record.prefill_backend = None, self.source

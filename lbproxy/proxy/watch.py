@@ -31,7 +31,7 @@ class Watch:
         for answer in list(self.answers):
             transfer = answer.call.transfer if answer.verdict is None else None
             if scope is Scope.TRANSFERS:
-                goes = bool(transfer) and answer.backend == backend
+                goes = answer.backend == backend and bool(transfer or answer.call.needs.is_leg)
             elif answer.backend == backend:
                 goes = scope is Scope.ALL or not answer.flowing
             else:

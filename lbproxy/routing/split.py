@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from enum import StrEnum, auto
-from math import sqrt
+from itertools import chain
+from math import inf, sqrt
 
 from msgspec import structs
 
@@ -57,7 +58,8 @@ class Splitter:
             if pool.roster.group(model).members:
                 return pool
         reserves = (pool for pool in pools if pool.roster.serving(model, (Standing.RESERVE,)))
-        return next(reserves, self.decoders)
+        paused = (pool for pool in pools if pool.roster.held_until(model, None) == inf)
+        return next(chain(reserves, paused), self.decoders)
 
     def is_long(self, prompt: Prompt, decoder: Booking) -> bool:
         return self._lacks(prompt, decoder) > self._policy.split_threshold

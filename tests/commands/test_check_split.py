@@ -1,6 +1,6 @@
 import re
 
-from tests.support.pair import Pair
+from tests.support.pair import Pair, handle_of
 
 
 async def test_check_proves_a_transfer_or_says_what_is_missing(lab, lbproxy):
@@ -32,3 +32,28 @@ async def test_check_proves_a_transfer_or_says_what_is_missing(lab, lbproxy):
 
     run = await lbproxy("check", "--backends", f"{no_connector.url}?role=prefill", sound.url)
     assert (run.code, "returns no handle" in run.stdout) == (1, True)
+
+
+async def test_check_fails_if_no_prefill_backend_is_there_to_try(lab, lbproxy):
+    prefiller, decoder = await lab.backend(started=False), await lab.backend()
+    run = await lbproxy("check", "--backends", f"{prefiller.url}?role=prefill", decoder.url)
+    assert (run.code, "no prefill backend is usable" in run.stdout) == (1, True)
+
+
+async def test_check_blames_only_the_pair_whose_transfer_failed(lab, lbproxy):
+    pair, failed = Pair(), []
+    sound, cut_off = await lab.backends(2, behave=pair.prefill)
+
+    def decode(request):
+        if handle_of(request) in [leg.handle for leg in sound.requests]:
+            return pair.decode(request)
+        failed.append(request)
+        return pair.generate(request)
+
+    decoder = await lab.backend(behave=decode)
+    page = b"vllm:nixl_bytes_transferred_sum %d\nvllm:nixl_num_failed_transfers_total %d\n"
+    decoder.pages["/metrics"] = lambda r: r.reply(body=page % (len(pair.pulled), len(failed)))
+    sources = (f"{backend.url}?role=prefill" for backend in (sound, cut_off))
+    run = await lbproxy("check", "--backends", *sources, decoder.url)
+    assert f"{sound.url} to {decoder.url}: 1 bytes were transferred" in run.stdout
+    assert f"{cut_off.url} to {decoder.url}: the decoder answers, but" in run.stdout

@@ -2,6 +2,7 @@
 
 import json
 
+import aiohttp
 import pytest
 
 from lbproxy.fleet.sources.addresses import parse_source
@@ -187,12 +188,40 @@ async def test_a_callers_own_handle_is_refused_only_with_roles(lab, body):
     assert backend.requests[-1].body == body
 
 
+async def test_a_form_cannot_carry_a_handle_either(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([f"{backend.url}?role=decode"])
+    for name, status in (("prompt", 200), ("vllm_xargs", 400)):
+        form = aiohttp.FormData({"model": "m", name: '{"kv_transfer_params": "x"}'})
+        form.add_field("file", b"RIFF", filename="a.wav")
+        async with lab.http.post(f"{proxy.url}/v1/audio/transcriptions", data=form) as response:
+            assert response.status == status
+
+
 async def test_an_empty_prefill_source_still_guards_the_decoders(lab, tmp_path):
     (listing := tmp_path / "prefill.txt").write_text("")
     proxy = await lab.proxy([f"file://{listing}?role=prefill", await lab.backend()])
     assert (await proxy.post(chat(kv_transfer_params=OWN))).status == 400
     assert (await proxy.post(long_body())).status == 200
     await proxy.reaches("splits_total", 1, outcome="unavailable")
+
+
+async def test_decoders_stay_guarded_when_a_list_loses_its_last_role(lab, tmp_path):
+    prefiller, decoder = await lab.backends(2)
+    (listing := tmp_path / "fleet.txt").write_text(f"{prefiller.url}?role=prefill\n{decoder.url}")
+    proxy = await lab.proxy([f"file://{listing}"])
+    listing.write_text(decoder.url)
+    await until(lambda: len(proxy.core.fleet.members) == 1)
+    assert (await proxy.post(chat(kv_transfer_params=OWN))).status == 400
+
+
+async def test_a_longer_context_in_the_prefill_pool_rules_out_no_decoder(lab, pair):
+    prefiller, decoder = [
+        await lab.backend(behave=behave, models=[{"id": "m", "max_model_len": length}])
+        for behave, length in ((pair.prefill, 32_768), (pair.decode, 8192))
+    ]
+    proxy = await lab.proxy([f"{prefiller.url}?role=prefill", decoder])
+    assert await proxy.where(chat(max_tokens=8192)) == decoder.url
 
 
 async def test_roles_change_with_the_list(lab, pair, tmp_path):

@@ -107,12 +107,13 @@ async def test_a_handle_that_was_never_sent_goes_to_the_next_decoder(lab, pair):
     assert (pair.pulled, len(pair.prefillers[0].requests)) == (["h0"], 1)
 
 
-async def test_a_stale_connection_is_tried_again_without_the_handle(lab, pair):
-    proxy = await pair.start(lab)
+async def test_a_handle_never_takes_a_connection_that_may_have_idled_out(lab, pair):
+    proxy, (decoder,) = await pair.start(lab, health_interval=60), pair.decoders
     await proxy.post()
-    pair.decoders[0].behave = lambda r: r.drop() if pair.receive(r) else pair.generate(r)
-    assert await served_unsplit(proxy.post(long_body()))
-    assert pair.received == {"h0": 1}
+    idle = set(decoder.connections)
+    decoder.behave = lambda r: r.drop() if r.transport in idle else pair.decode(r)
+    assert PREFILL_HEADER in (await proxy.post(long_body())).headers
+    assert (pair.received, pair.pinned) == ({"h0": 1}, {})
 
 
 async def test_an_old_handle_is_never_used(lab, pair, monkeypatch):
@@ -155,6 +156,22 @@ async def test_a_client_that_leaves_during_the_prefill_ends_it(lab, pair):
     assert not pair.decoders[0].requests
 
 
+async def test_a_tenant_pays_once_and_also_for_a_prefill_that_it_leaves(lab, pair, tmp_path):
+    tenants = tmp_path / "tenants.toml"
+    tenants.write_text("version = 1\n[tenants.default]\ntokens_per_minute = 6000")
+    proxy = await pair.start(lab, tenants_file=tenants)
+    await proxy.post(long_body(mark=1))
+    usage = json.loads(recorded("chat.http"))["usage"]
+    await proxy.reaches("prompt_tokens_total", usage["prompt_tokens"])
+    assert await proxy.metric("output_tokens_total") == usage["completion_tokens"]
+    pair.prefillers[0].behave = hold
+    response = proxy.begin(long_body(words=4500, stream=True))
+    await until(lambda: len(pair.prefillers[0].requests) == 2)
+    response.cancel()
+    await proxy.reaches("splits_total", 1, outcome="abandoned")
+    assert (await proxy.post(chat(max_tokens=5000))).status == 429
+
+
 async def test_a_prefill_backend_that_freezes_during_the_leg_hangs_nobody(lab, pair):
     proxy = await pair.start(lab, stall_timeout=0.6)
     pair.prefillers[0].behave = hold
@@ -185,6 +202,18 @@ async def test_a_paused_decoder_does_not_keep_a_handle_until_it_expires(lab, pai
     assert not plain.closed.is_set()
     plain.reply()
     assert [await served_unsplit(response) for response in responses] == [True, True]
+
+
+async def test_no_handle_outlasts_a_pause_in_which_the_weights_may_change(lab, pair):
+    proxy = await pair.start(lab, admin_key="k")
+    (prefiller,), (decoder,) = pair.prefillers, pair.decoders
+    prefiller.behave = hold
+    response, leg = proxy.begin(long_body()), await lab.arrival()
+    prefiller.behave = decoder.behave = answer
+    await proxy.post(b"", "/admin/fleet/pause?mode=wait", headers={"x-api-key": "k"})
+    pair.prefill(leg)
+    assert await served_unsplit(response)
+    await proxy.reaches("splits_total", 1, outcome="unavailable")
 
 
 async def test_a_long_answer_outlives_the_checks_on_its_prefill_backend(lab, pair):
@@ -233,6 +262,49 @@ async def test_either_pool_alone_serves(lab, pair):
     await decoder.start()
     await proxy.reaches("backend_up", 2)
     assert (await proxy.post()).status == 503
+
+
+@pytest.mark.parametrize("death", ["killed", "engine"])
+async def test_the_prefill_pool_takes_what_the_last_decoders_had(lab, pair, death):
+    proxy = await pair.start(lab, decoders=2, health_interval=60)
+
+    def die(request):
+        for decoder in pair.decoders:
+            decoder.pages["/health"] = decoder.behave = fail(500)
+            if death == "killed":
+                decoder.stop()
+        request.backend.behave(request)
+
+    for decoder in pair.decoders:
+        decoder.behave = die
+    assert await proxy.where() == pair.prefillers[0].url
+
+
+async def test_a_handle_is_given_up_when_the_prefill_pool_takes_over(lab, pair):
+    proxy = await pair.start(lab, health_interval=60)
+    (prefiller,), (decoder,) = pair.prefillers, pair.decoders
+    decoder.stop()
+    assert await proxy.where(long_body()) == prefiller.url
+    await proxy.reaches("splits_total", 1, outcome="unavailable")
+
+
+async def test_a_stored_response_does_not_pass_to_the_prefill_pool(lab, pair):
+    proxy = await pair.start(lab)
+    stored = json.loads((await proxy.post(long_body("responses"), APIS["responses"])).body)
+    pair.decoders[0].stop()
+    await proxy.reaches("backend_up", 1)
+    body = long_body("responses", words=1, previous_response_id=stored["id"])
+    assert (await proxy.post(body, APIS["responses"])).status == 503
+
+
+async def test_requests_sit_out_a_pause_of_the_prefill_pool_alone(lab):
+    prefiller = await lab.backend()
+    proxy = await lab.proxy([f"{prefiller.url}?role=prefill"], admin_key="k")
+    await proxy.post(b"", "/admin/fleet/pause", headers={"x-api-key": "k"})
+    response = proxy.begin()
+    await proxy.reaches("queue_depth", 1)
+    await proxy.post(b"", "/admin/fleet/resume", headers={"x-api-key": "k"})
+    assert (await response).status == 200
 
 
 async def test_the_queue_moves_to_the_prefill_pool_with_the_last_decoder(lab, pair):

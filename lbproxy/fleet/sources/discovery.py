@@ -41,7 +41,7 @@ class Discovery:
         heard: list[asyncio.Future[None]] = []
         for source in self._sources:
             self._fleet.catalog.named.update(source.options.models)
-            self._fleet.expects_roles |= source.options.role is not None
+            self._fleet.has_roles |= source.options.role is not None
             if not isinstance(source, Target):
                 heard.append(asyncio.get_running_loop().create_future())
                 self._tasks.append(asyncio.create_task(self._follow(source, heard[-1])))
