@@ -44,8 +44,9 @@ async def render_metrics(fleet: Fleet, recorder: Recorder) -> bytes:
 def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     # An autoscaler needs a 0, not a missing series.
     depths = Counter({(model, DEFAULT_TENANT): 0 for model in (*fleet.catalog.named, OTHER)})
-    for model, tenant, depth in fleet.scheduler.queue.depths():
-        depths[recorder.labels(model, tenant)] += depth
+    for pool in (fleet.splitter.decoders, fleet.splitter.prefillers):
+        for model, tenant, depth in pool.queue.depths():
+            depths[recorder.labels(model, tenant)] += depth
     yield _family("queue_depth", "Requests waiting in the proxy.", "model tenant", depths)
     demand = fleet.scheduler.admission.demand([*fleet.catalog.named] or [None])
     by_label = {model or OTHER: each for model, each in demand.items()}
