@@ -27,6 +27,7 @@ _OUTLINE_FIELDS = (
     *("messages", "input", "prompt", "token_ids", "query", "text_1", "texts"),
 )
 _WHOLE_FIELDS = ("kv_transfer_params", "vllm_xargs", "sampling_params")  # A part could hide harm.
+_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'",:[]{}\\0123456789')
 _ODD_VALUES = ((b"NaN", b"1e0"), (b"Infinity", b"10000000"), (b"\\ud", b"\\u1"), (b"\\uD", b"\\u1"))
 
 _decode = msgspec.json.Decoder().decode
@@ -66,6 +67,8 @@ def syntax_fault(body: bytes | bytearray) -> str:
 
 
 async def _decode_large(body: bytes | bytearray) -> dict[str, Any] | None:
+    if len(body) <= _WHOLE_BYTES and await _is_mostly_words(body):
+        return _whole(body)
     syntax, surrogates = await _measure(body)
     if syntax <= _WHOLE_SYNTAX_BYTES and len(body) <= _WHOLE_BYTES and surrogates <= _SURROGATES:
         return _whole(body)
@@ -85,6 +88,18 @@ def _whole(body: bytes | bytearray) -> dict[str, Any] | None:
     except ValueError:
         value = json.loads(body)  # Like vLLM, it accepts NaN and lone surrogates.
     return value if isinstance(value, dict) else None
+
+
+async def _is_mostly_words(body: bytes | bytearray) -> bool:
+    """Bounds the values and surrogates in one pass, where `_measure` needs seven."""
+    marks = escapes = 0
+    for start in range(0, len(body), _SLICE_BYTES):
+        marked = bytes(body[start : start + _SLICE_BYTES]).translate(None, _PLAIN_BYTES)
+        marks, escapes = marks + len(marked), escapes + marked.count(b"\\")
+        if marks > _WHOLE_SYNTAX_BYTES or escapes > _SURROGATES:
+            return False
+        await asyncio.sleep(0)
+    return True
 
 
 async def _measure(body: bytes | bytearray) -> tuple[int, int]:
