@@ -39,6 +39,7 @@ listen fleet
   balance leastconn
   option http-no-delay
 """
+RESUME_MODES = ("off", "auto", "exact")
 CONNECTIONS = 32
 CONVERSATIONS = 64
 SECONDS = 2.0
@@ -162,7 +163,7 @@ async def answers(name: str, start: asyncio.Barrier | None = None, **settings: s
 
     async with proxy_before_standins(name, 0.025, **settings) as (process, port):
         clients = [await Client.connect(port) for _ in range(100 if start else 300)]
-        for events in (1, 300):
+        for events in (300 if start else 1, 300):  # The first touch of memory would blur a ratio.
             if start:
                 await start.wait()
             before = process.cpu_seconds()
@@ -172,7 +173,7 @@ async def answers(name: str, start: asyncio.Barrier | None = None, **settings: s
 
 async def resume_modes() -> dict[str, Figures]:
     """All at once on the one core, so that they meet the same drift."""
-    modes, start = ("off", "auto", "exact"), asyncio.Barrier(3)
+    modes, start = random.sample(RESUME_MODES, 3), asyncio.Barrier(3)  # The order counts for 3%.
     figures = await asyncio.gather(*(answers("lbproxy", start, resume=mode) for mode in modes))
     return dict(zip(modes, figures, strict=True))
 
@@ -210,7 +211,7 @@ def main() -> None:
     os.sched_setaffinity(0, _CORES[:1])
     if args.resume:
         rounds = [uvloop.run(resume_modes()) for _ in range(args.repeats)]
-        for mode in rounds[0]:
+        for mode in RESUME_MODES:
             ratios = [each[mode]["CPU µs"] / each["off"]["CPU µs"] for each in rounds]
             print(f"{mode:6}{median(ratios):6.3f} of off; runs:", *(f"{r:.3f}" for r in ratios))
         return

@@ -14,7 +14,8 @@ from lbproxy.routing.refusal import Refusal
 MAX_PACKED_BYTES = 1 << 20
 MAX_BLOCKS = 256
 _BLOCK_BYTES = 256 << 10  # About a thousand events, which pack to a thirtieth.
-_LOAN_BYTES = 8 << 10  # Borrowed at a time, so that most events need no accounting.
+_LOAN_BYTES = 16 << 10  # Borrowed at a time, so that most events need no accounting.
+_PIECE_BYTES = 48  # What Python adds to each piece in a list.
 _ASKS_FOR_IDS = re.compile(rb'"return_token_ids"\s*+:\s*+(?!false|null)')
 _IDS = re.compile(rb'(token_ids": ?)\[[\d, ]*+\]')  # In a string, the quote would be escaped.
 
@@ -22,13 +23,16 @@ _IDS = re.compile(rb'(token_ids": ?)\[[\d, ]*+\]')  # In a string, the quote wou
 class Tape(Sink):
     """Passes everything on. `request` is empty once the buffer has had its room back."""
 
-    __slots__ = ("_blocks", "_buffer", "_events", "_limit", "_sink", "hides_ids", "request")
+    __slots__ = (
+        "_blocks", "_buffer", "_limit", "_pieces", "_sink", "_size", "hides_ids", "request",
+    )  # fmt: skip
 
     def __init__(self, buffer: Buffer, sink: Sink, hides_ids: bool) -> None:
         self._buffer, self._sink, self.hides_ids = buffer, sink, hides_ids
         self.request: bytes | bytearray = b""
         self._blocks: tuple[bytes, ...] = ()
-        self._events, self._limit = bytearray(), 0
+        self._pieces: list[bytes] = []  # A growing bytearray's copies cost 5% of an event.
+        self._size = self._limit = 0
 
     @property
     def chunked(self) -> bool:
@@ -40,39 +44,45 @@ class Tape(Sink):
 
     def stop(self) -> Iterator[bytes]:
         """Return the events, some with HTTP's framing. Their room stays lent, for a transcript."""
-        kept = chain(map(zlib.decompress, self._blocks), [bytes(self._events)])
-        self._blocks, self._events, self._limit = (), bytearray(), 0
+        kept = chain(map(zlib.decompress, self._blocks), [b"".join(self._pieces)])
+        self._clear()
         return kept
 
     def give_up(self) -> None:
         self._buffer.take_back(self)
         self.request = b""
-        self.stop()
+        self._clear()
 
     def write(self, data: bytes) -> bool:
         if self._limit:
-            self._events += data
-            if len(self._events) > self._limit:
+            self._pieces.append(data)
+            self._size += len(data)
+            if self._size > self._limit:
                 self._borrow()
         return self._sink.write(_IDS.sub(_null, data) if self.hides_ids else data)
 
     def write_chunk(self, chunk: bytes) -> bool:
         if self._limit:
-            self._events += chunk
-            if len(self._events) > self._limit:
+            self._pieces.append(chunk)
+            self._size += len(chunk)
+            if self._size > self._limit:
                 self._borrow()
         return self._sink.write_chunk(chunk)
 
     async def drain(self) -> None:
         await self._sink.drain()
 
+    def _clear(self) -> None:
+        self._blocks, self._pieces, self._size, self._limit = (), [], 0, 0
+
     def _borrow(self) -> None:
-        if len(self._events) > _BLOCK_BYTES:
-            self._blocks += (zlib.compress(self._events, 1),)
-            self._events = bytearray()
-        self._limit, packed = len(self._events) + _LOAN_BYTES, sum(map(len, self._blocks))
+        if self._size > _BLOCK_BYTES:
+            self._blocks += (zlib.compress(b"".join(self._pieces), 1),)
+            self._pieces, self._size = [], 0
+        self._limit, packed = self._size + _LOAN_BYTES, sum(map(len, self._blocks))
+        loan = len(self.request) + packed + self._limit + len(self._pieces) * _PIECE_BYTES
         is_too_long = packed > MAX_PACKED_BYTES or len(self._blocks) > MAX_BLOCKS
-        if is_too_long or not self._buffer.lend(self, len(self.request) + packed + self._limit):
+        if is_too_long or not self._buffer.lend(self, loan):
             self.give_up()
 
 
