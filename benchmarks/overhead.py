@@ -15,7 +15,8 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -39,7 +40,6 @@ listen fleet
   balance leastconn
   option http-no-delay
 """
-RESUME_MODES = ("off", "auto", "exact")
 CONNECTIONS = 32
 CONVERSATIONS = 64
 SECONDS = 2.0
@@ -124,13 +124,15 @@ async def requests(name: str, size: int, messages: int = 2, **options: int) -> F
         return figures | {"latency µs": latency * 1e6, "MiB": process.memory_mib()}
 
 
-async def streams(name: str, count: int, gap: float) -> Figures:
-    start = conversation(0, 1000, 2)
-    async with proxy_before_standins(name, gap) as (process, port):
+async def streams(
+    name: str, count: int, gap: float, start: asyncio.Barrier | None = None, **settings: str
+) -> Figures:
+    prompt = conversation(0, 1000, 2)
+    async with proxy_before_standins(name, gap, **settings) as (process, port):
         clients = []
         for number in range(count):
             clients.append(await Client.connect(port))
-            clients[-1].post(start, b' %d"}],"stream":true,"max_tokens":9999}' % number)
+            clients[-1].post(prompt, b' %d"}],"stream":true,"max_tokens":9999}' % number)
         async with asyncio.timeout(60):
             while not all(client.answer.parts for client in clients):  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
@@ -138,8 +140,10 @@ async def streams(name: str, count: int, gap: float) -> Figures:
         def events() -> float:
             return sum(sum(map(len, c.answer.parts)) for c in clients) / len(standin.EVENT)
 
+        if start:
+            await start.wait()
         cpu, earlier = process.cpu_seconds(), events()
-        await asyncio.sleep(SECONDS)
+        await asyncio.sleep(3 * SECONDS if start else SECONDS)
         cpu, relayed = process.cpu_seconds() - cpu, events() - earlier
         for answer in (client.answer for client in clients):
             if not standin.EVENT.startswith(rest := answer.body.replace(standin.EVENT, b"")):
@@ -171,11 +175,14 @@ async def answers(name: str, start: asyncio.Barrier | None = None, **settings: s
         return {"CPU µs": (process.cpu_seconds() - before) * 1e6 / len(clients)}
 
 
-async def resume_modes() -> dict[str, Figures]:
+async def resume_modes(
+    measure: Callable[..., Awaitable[Figures]], *modes: str
+) -> dict[str, Figures]:
     """All at once on the one core, so that they meet the same drift."""
-    modes, start = random.sample(RESUME_MODES, 3), asyncio.Barrier(3)  # The order counts for 3%.
-    figures = await asyncio.gather(*(answers("lbproxy", start, resume=mode) for mode in modes))
-    return dict(zip(modes, figures, strict=True))
+    order = random.sample(modes, len(modes))  # It counts for 3%.
+    start = asyncio.Barrier(len(modes))
+    figures = await asyncio.gather(*(measure(start=start, resume=mode) for mode in order))
+    return dict(zip(order, figures, strict=True))
 
 
 COMPARISON = {
@@ -196,6 +203,19 @@ GROWTH = {
     "1 KB, 2 workers": lambda name: requests(name, 1000, workers=2),
     "32 KB, 2 workers": lambda name: requests(name, 32_000, 40, workers=2),
 }
+RESUME = {
+    "event, 300 streams": (partial(streams, "lbproxy", 300, 0.04), "off", "auto"),
+    "whole answer": (partial(answers, "lbproxy"), "off", "auto", "exact"),
+}
+
+
+def compare_resume_modes(only: str, repeats: int) -> None:
+    for workload in (name for name in RESUME if only in name):
+        rounds = [uvloop.run(resume_modes(*RESUME[workload])) for _ in range(repeats)]
+        for mode in sorted(rounds[0].keys() - {"off"}):
+            ratios = [each[mode]["CPU µs"] / each["off"]["CPU µs"] for each in rounds]
+            runs = " ".join(f"{ratio:.3f}" for ratio in ratios)
+            print(f"{workload:22}{mode:6}{median(ratios):6.3f} of off; runs: {runs}", flush=True)
 
 
 def main() -> None:
@@ -205,15 +225,12 @@ def main() -> None:
         "--growth", action="store_true", help="lbproxy alone: ten times the job, and two workers"
     )
     parser.add_argument("--only", default="", help="run the workloads whose names hold this")
-    parser.add_argument("--resume", action="store_true", help="a whole answer in each RESUME mode")
+    parser.add_argument("--resume", action="store_true", help="lbproxy alone, in each RESUME mode")
     args = parser.parse_args()
     names = ["lbproxy", *(() if args.growth else filter(shutil.which, [*PEER_COMMANDS, "haproxy"]))]
     os.sched_setaffinity(0, _CORES[:1])
     if args.resume:
-        rounds = [uvloop.run(resume_modes()) for _ in range(args.repeats)]
-        for mode in RESUME_MODES:
-            ratios = [each[mode]["CPU µs"] / each["off"]["CPU µs"] for each in rounds]
-            print(f"{mode:6}{median(ratios):6.3f} of off; runs:", *(f"{r:.3f}" for r in ratios))
+        compare_resume_modes(args.only, args.repeats)
         return
     for workload, measure in (GROWTH if args.growth else COMPARISON).items():
         if args.only not in workload:
