@@ -28,6 +28,7 @@ _OUTLINE_FIELDS = (
 )
 _WHOLE_FIELDS = ("kv_transfer_params", "vllm_xargs", "sampling_params")  # A part could hide harm.
 _PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'",:[]{}\\0123456789')
+_FEW_MARKS = min(_WHOLE_SYNTAX_BYTES // len(b",-Infinity"), _SURROGATES)  # The longest word value.
 _ODD_VALUES = ((b"NaN", b"1e0"), (b"Infinity", b"10000000"), (b"\\ud", b"\\u1"), (b"\\uD", b"\\u1"))
 
 _decode = msgspec.json.Decoder().decode
@@ -91,12 +92,11 @@ def _whole(body: bytes | bytearray) -> dict[str, Any] | None:
 
 
 async def _is_mostly_words(body: bytes | bytearray) -> bool:
-    """Bounds the values and surrogates in one pass, where `_measure` needs seven."""
-    marks = escapes = 0
+    """True only if `_measure`, which takes seven passes, would find it within the limits."""
+    marks = 0
     for start in range(0, len(body), _SLICE_BYTES):
-        marked = bytes(body[start : start + _SLICE_BYTES]).translate(None, _PLAIN_BYTES)
-        marks, escapes = marks + len(marked), escapes + marked.count(b"\\")
-        if marks > _WHOLE_SYNTAX_BYTES or escapes > _SURROGATES:
+        marks += len(bytes(body[start : start + _SLICE_BYTES]).translate(None, _PLAIN_BYTES))
+        if marks > _FEW_MARKS:
             return False
         await asyncio.sleep(0)
     return True
