@@ -24,27 +24,27 @@ class Tape(Sink):
     """Passes everything on. `request` is empty once the buffer has had its room back."""
 
     __slots__ = (
-        "_blocks", "_buffer", "_pieces", "_room", "_sink", "_size", "hides_ids", "request",
+        "_blocks", "_buffer", "_limit", "_pieces", "_sink", "_size", "hides_ids", "request",
     )  # fmt: skip
 
     def __init__(self, buffer: Buffer, sink: Sink, hides_ids: bool) -> None:
         self._buffer, self._sink, self.hides_ids = buffer, sink, hides_ids
         self.request: bytes | bytearray = b""
         self._blocks: tuple[bytes, ...] = ()
-        self._pieces: list[bytes] | None = None  # A growing bytearray would copy them.
-        self._size = self._room = 0  # What the pieces may come to; and what is left of that.
+        self._pieces: list[bytes] = []  # A growing bytearray's copies cost 5% of an event.
+        self._size = self._limit = 0
 
     @property
     def chunked(self) -> bool:
         return self._sink.chunked and not self.hides_ids
 
     def start(self, request: bytes | bytearray) -> None:
-        self.request, self._pieces = request, []
-        self._borrow(self._pieces)
+        self.request = request
+        self._borrow()
 
     def stop(self) -> Iterator[bytes]:
         """Return the events, some with HTTP's framing. Their room stays lent, for a transcript."""
-        kept = chain(map(zlib.decompress, self._blocks), [b"".join(self._pieces or ())])
+        kept = chain(map(zlib.decompress, self._blocks), [b"".join(self._pieces)])
         self._clear()
         return kept
 
@@ -54,36 +54,33 @@ class Tape(Sink):
         self._clear()
 
     def write(self, data: bytes) -> bool:
-        if self._pieces is not None:
+        if self._limit:
             self._pieces.append(data)
-            self._room -= len(data)
-            if self._room < 0:
-                self._borrow(self._pieces)
+            self._size += len(data)
+            if self._size > self._limit:
+                self._borrow()
         return self._sink.write(_IDS.sub(_null, data) if self.hides_ids else data)
 
     def write_chunk(self, chunk: bytes) -> bool:
-        if self._pieces is not None:
+        if self._limit:
             self._pieces.append(chunk)
-            self._room -= len(chunk)
-            if self._room < 0:
-                self._borrow(self._pieces)
+            self._size += len(chunk)
+            if self._size > self._limit:
+                self._borrow()
         return self._sink.write_chunk(chunk)
 
     async def drain(self) -> None:
         await self._sink.drain()
 
     def _clear(self) -> None:
-        self._blocks, self._pieces, self._size, self._room = (), None, 0, 0
+        self._blocks, self._pieces, self._size, self._limit = (), [], 0, 0
 
-    def _borrow(self, pieces: list[bytes]) -> None:
-        used = self._size - self._room
-        if used > _BLOCK_BYTES:
-            self._blocks += (zlib.compress(b"".join(pieces), 1),)
-            pieces.clear()
-            used = 0
-        self._size, self._room = used + _LOAN_BYTES, _LOAN_BYTES
-        packed = sum(map(len, self._blocks))
-        loan = len(self.request) + packed + self._size + len(pieces) * _PIECE_BYTES
+    def _borrow(self) -> None:
+        if self._size > _BLOCK_BYTES:
+            self._blocks += (zlib.compress(b"".join(self._pieces), 1),)
+            self._pieces, self._size = [], 0
+        self._limit, packed = self._size + _LOAN_BYTES, sum(map(len, self._blocks))
+        loan = len(self.request) + packed + self._limit + len(self._pieces) * _PIECE_BYTES
         is_too_long = packed > MAX_PACKED_BYTES or len(self._blocks) > MAX_BLOCKS
         if is_too_long or not self._buffer.lend(self, loan):
             self.give_up()
