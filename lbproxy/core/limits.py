@@ -65,7 +65,7 @@ class Limits:
         waits = {kind: bucket.seconds_until(needed[kind], now) for kind, bucket in buckets.items()}
         if not any(waits.values()):
             self.charge(tenant, 1, tokens)
-            return _headers(buckets, now)
+            return _headers(buckets, self._clock())  # At `now`, before the charge, it is short.
         kind = max(waits, key=waits.__getitem__)
         seconds = math.ceil(waits[kind])
         raise Refusal(

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 
 import pytest
 from hypothesis import given, settings
@@ -28,6 +29,13 @@ def admitted(limits, tenant, tokens=1, most=1000):
             limits.admit(tenant, tokens)
             count += 1
     return count
+
+
+def test_what_remains_is_right_when_the_clock_ticks_during_an_admission():
+    limits = Limits(itertools.count(step=0.001).__next__)
+    limits.configure({"a": Rates(requests=5)})
+    remaining = [limits.admit("a", 1)["x-ratelimit-remaining-requests"] for _ in range(5)]
+    assert remaining == [*"43210"]
 
 
 def test_a_minutes_allowance_may_be_spent_at_once_and_refills_evenly():
