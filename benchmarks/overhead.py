@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from statistics import median
 
@@ -146,7 +146,8 @@ async def streams(
         await asyncio.sleep(3 * SECONDS if start else SECONDS)
         cpu, relayed = process.cpu_seconds() - cpu, events() - earlier
         for answer in (client.answer for client in clients):
-            if not standin.EVENT.startswith(rest := answer.body.replace(standin.EVENT, b"")):
+            rest = reduce(lambda body, event: body.replace(event, b""), standin.WORDS, answer.body)
+            if not any(event.startswith(rest) for event in standin.WORDS):
                 raise RuntimeError(f"a stream with status {answer.status} held {rest[:80]!r}")
         figures = {"CPU µs": cpu * 1e6 / relayed, "MiB": process.memory_mib()}
         for client in clients:
@@ -162,7 +163,7 @@ async def answers(name: str, start: asyncio.Barrier | None = None, **settings: s
         await asyncio.sleep(number / 200)
         end = b' %d"}],"stream":true,"max_tokens":%d}' % (next(_numbers), events)
         answer = await client.post(bodies[number % CONVERSATIONS], end)
-        if answer.body.count(b" word") != events:
+        if answer.body.count(b"word") != events:
             raise RuntimeError(f"{name} answered {answer.status}: {answer.body[:200]!r}")
 
     async with proxy_before_standins(name, 0.025, **settings) as (process, port):

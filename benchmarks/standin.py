@@ -17,6 +17,7 @@ EVENT = (
     b'"model":"m","choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
     b'"finish_reason":null}]}\n\n'
 )
+WORDS = [EVENT.replace(b" word", word) for word in (b" word", b"words", b"-word", b"word,")]
 LAST = EVENT.replace(b" word", b"").replace(b"null}", b'"length"}')
 DONE = b"data: [DONE]\n\n"
 DIED = b'data: {"error":{"message":"The engine died.","code":500}}\n\n'
@@ -108,14 +109,14 @@ class Connection(asyncio.Protocol):
         mode, limit, seed = self._engine.mode, _MAX_TOKENS.search(ends), _SEED.search(ends)
         self._left, self._stream = int(limit[1]) if limit else 1, b'"stream":true' in ends
         self._word = int((_LAST_WORD.search(ends) or seed)[1]) if seed else None
-        self._event = EVENT
+        self._words = WORDS
         if mode in _REFUSALS:
             self._reply(int(mode), b'{"error":{"message":"%b"}}' % _REFUSALS[mode])
             return
         if self._stream:
             self._transport.write(_STREAM_HEAD)
         if b'"return_token_ids":true' in ends:
-            self._event = EVENT.replace(b"null}", b'null,"token_ids":[12345]}')
+            self._words = [each.replace(b"null}", b'null,"token_ids":[12345]}') for each in WORDS]
             ids = b'data: {"choices":[],"prompt_token_ids":[%b1]}\n\n' % (b"12345," * prompt_tokens)
             self._transport.write(b"%x\r\n%b\r\n" % (len(ids), ids))
         self._slot.add(self)
@@ -143,7 +144,7 @@ class Connection(asyncio.Protocol):
     def _events(self, count: int) -> bytes:
         self._left -= count
         if self._word is None:
-            return self._event * count
+            return self._words[self._left % len(WORDS)] * count
         self._word += count
         words = range(self._word - count + 1, self._word + 1)
         return b"".join(EVENT.replace(b"word", b"%d" % word) for word in words)
