@@ -15,6 +15,7 @@ from lbproxy.core.contract import Lease, Outcome
 from lbproxy.proxy import events
 from lbproxy.proxy.call import Call
 from lbproxy.proxy.events import Event
+from lbproxy.proxy.resume.tape import BACKLOG_BYTES, Backlog, Tape
 from lbproxy.proxy.routes import Api
 from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.connection import Connection, Headers
@@ -59,14 +60,15 @@ class Answer:
     """Leaving its `with` block ends the backend's work, and leaves the outcome in the lease."""
 
     __slots__ = (
-        "_before", "_blank", "_change", "_connection", "_framer", "_held_bytes", "_last", "_loop",
-        "_open", "_origin", "_sink", "_stale", "_timer", "_unhurried", "_usual", "backend", "call",
-        "comments", "ended", "failure", "fields", "finished", "flaw", "headers", "held",
-        "is_events", "lease", "paused", "pieces", "pieces_seen", "seen_at", "since", "status",
-        "streamed", "surplus", "verdict",
+        "_backlog", "_before", "_blank", "_change", "_connection", "_framer", "_held_bytes",
+        "_last", "_loop", "_open", "_origin", "_sink", "_stale", "_timer", "_unhurried", "_usual",
+        "backend", "call", "comments", "ended", "failure", "fields", "finished", "flaw", "headers",
+        "held", "is_events", "lease", "paused", "pieces", "pieces_seen", "seen_at", "since",
+        "status", "streamed", "surplus", "tape", "verdict",
     )  # fmt: skip
     headers: Headers
     fields: dict[bytes, bytes]
+    tape: Tape
 
     def __init__(
         self, lease: Lease, call: Call, origin: Origin, open_answers: set["Answer"]
@@ -84,6 +86,7 @@ class Answer:
         self.surplus = 0  # Tokens beyond those: they shared a write, or came before a pause.
         self._connection: Connection | None = None
         self._sink: Sink | None = None
+        self._backlog: Backlog | None = None
         self._change: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._framer: events.Framer | None = None
@@ -99,6 +102,8 @@ class Answer:
     def __exit__(self, *_: object) -> None:
         self._open.remove(self)
         self._close()
+        if self._backlog:
+            self._backlog.flush_soon()
         lease, self._sink = self.lease, None
         if lease.outcome is Outcome.SERVED or lease.outcome is Outcome.PASSED:
             if self.failure or self.flaw in (Outcome.ERROR, Outcome.UNCLEAR, Outcome.BUSY):
@@ -158,6 +163,10 @@ class Answer:
             raise no_answer(self.failure or Outcome.DROPPED)
         self._last = b"".join(self.held)
         return self._last
+
+    def record_on(self, tape: Tape) -> None:
+        """All that `relay` writes."""
+        self.tape, self._backlog = tape, tape.backlog
 
     async def relay(self, sink: Sink) -> None:
         """Write the answer until it ends or fails. A `flaw` and what follows it stay in `held`."""
@@ -272,15 +281,25 @@ class Answer:
             self.pieces += 1
             self.surplus += tokens - 1
             self._before, self._last = self._last, data
+        if data and self._backlog:
+            self._backlog.add(self, data)
         if data and self._sink.write(data):
             self._pause()
 
     def _pass_chunk(self, chunk: bytes) -> bool:
         """`on_data` and `_pass` for one usual event, whose framing can stay as it came."""
-        if self._usual not in chunk or chunk.find(b"\n\n") != len(chunk) - 4 or self._framer:
+        size = len(chunk)
+        # On bytes, `in` first raises and catches an error, which takes longer than the search.
+        if chunk.rfind(self._usual) < 0 or chunk.find(b"\n\n") != size - 4 or self._framer:
             return False
         self.pieces += 1
         self._last = chunk
+        if (backlog := self._backlog) is not None:  # `Backlog.add`, without the call.
+            backlog.sources.append(self)
+            backlog.pieces.append(chunk)
+            backlog.size += size
+            if backlog.size > BACKLOG_BYTES:
+                backlog.flush()
         if self._sink.write_chunk(chunk):  # type: ignore[union-attr]
             self._pause()
         return True

@@ -4,8 +4,9 @@ from lbproxy.core.contract import Ticket
 from lbproxy.proxy.attempt import Forwarder
 from lbproxy.proxy.call import Call
 from lbproxy.proxy.reply import Reply
+from lbproxy.proxy.resume.ids import WithoutIds, ask_for_ids
 from lbproxy.proxy.resume.resumption import CUTS, Resumption, was_asked_for
-from lbproxy.proxy.resume.tape import Tape, ask_for_ids
+from lbproxy.proxy.resume.tape import Tape
 from lbproxy.proxy.routes import Api
 
 _HAVE_IDS = (Api.CHAT, Api.COMPLETIONS)
@@ -20,18 +21,20 @@ async def direct(forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply)
 
 
 async def resumable(
-    forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply, *, exact: bool
+    forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply, tape: Tape, *, exact: bool
 ) -> None:
     """A stream that goes on elsewhere if it is cut."""
     hides_ids = exact and call.route.api in _HAVE_IDS and ask_for_ids(call.body)
-    tape = Tape(call.body.buffer, reply, hides_ids)
+    sink = WithoutIds(reply) if hides_ids else reply
     try:
         async with forwarder.attempt(ticket, call, on_comment=reply.pass_comments) as answer:
             tape.start(call.body.drop())
-            await reply.pass_on(answer, tape if answer.is_events else reply)
+            if answer.is_events:
+                answer.record_on(tape)
+            await reply.pass_on(answer, sink if answer.is_events else reply)
         if answer.is_events and answer.lease.outcome in CUTS:
-            await Resumption(forwarder, call, ticket, reply, tape).run(answer)
+            await Resumption(forwarder, call, ticket, reply, sink, tape).run(answer)
         else:
-            reply.conclude(answer, tape)
+            reply.conclude(answer, sink)
     finally:
         tape.give_up()

@@ -17,6 +17,7 @@ from lbproxy.proxy.config import Config
 from lbproxy.proxy.flows import direct, resumable
 from lbproxy.proxy.headers import request_id
 from lbproxy.proxy.reply import Reply
+from lbproxy.proxy.resume.tape import Backlog, Tape
 from lbproxy.proxy.routes import FORWARDED, RECORDED, Kind, Route
 from lbproxy.proxy.server import Server
 from lbproxy.proxy.terms import Terms
@@ -30,6 +31,7 @@ class Handler:
         self.config = config
         self.server = Server(self.handle, self._record_malformed, config.settings.idle_timeout)
         self._core, self._forwarder, self._buffer = core, forwarder, buffer
+        self._backlog = Backlog()
         self.follow: Callable[[Ticket, web.BaseRequest], Ticket] | None = None
         """Wraps each ticket, if tracing is on."""
         self._open: set[Reply] = set()
@@ -82,8 +84,9 @@ class Handler:
             if call.needs.prompt.stream:
                 reply.keep_alive()
                 if route.api and (mode := config.settings.resume) != "off":
+                    tape = Tape(self._buffer, self._backlog)
                     return await resumable(
-                        self._forwarder, call, ticket, reply, exact=mode == "exact"
+                        self._forwarder, call, ticket, reply, tape, exact=mode == "exact"
                     )
             return await direct(self._forwarder, call, ticket, reply)
 

@@ -98,6 +98,28 @@ async def test_wherever_chunks_are_cut_the_client_sees_the_uncut_answer(lab, cas
     assert await proxy.metric("backend_inflight") == await proxy.metric("errors_total") == 0
 
 
+@pytest.mark.parametrize("mode", ["auto", "exact"])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+async def test_events_that_came_one_by_one_are_resumed_and_then_let_go(lab, path, mode):
+    writer = Writer(6, cut=hold)
+    proxy = await start(lab, writer, resume=mode)
+    body = {COMPLETIONS: PROMPT, RESPONSES: {"model": "m", "input": "Hi", "stream": True}}
+    response = await proxy.open(body.get(path, STREAM) | {"max_tokens": 99}, path)
+    parts = [await response.content.readuntil(b"\n\n") for _ in range(6)]
+    for event in writer.unsent[:12]:
+        writer.generations[0].chunks(event)
+        parts.append(await response.content.readuntil(b"\n\n"))
+    writer.generations[0].drop()
+    data = b"".join(parts) + await response.read()
+    if path in (CHAT, COMPLETIONS):
+        assert seen(data)["text"] == TEXT
+    else:
+        deltas = [event["delta"] for event in events_of(data) if event["type"].endswith("delta")]
+        assert "".join(d.get("text", "") if path == MESSAGES else d for d in deltas) == TEXT
+    await proxy.post(STREAM)
+    await until(lambda: not proxy.relay.handler._backlog.sources)
+
+
 async def test_a_healthy_stream_and_its_request_pass_byte_for_byte(lab):
     body = b'{ "model":"m", "stream" :true,"messages":[]}'
     stream = b": hi\n\n" + TOKEN + b"data: {not json\r\n\r\n" + DONE

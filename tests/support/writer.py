@@ -56,7 +56,7 @@ class Writer:
 
     def __init__(self, *cuts, cut=lambda request: request.drop(), takes_ids=True):
         self.cuts, self._cut, self._takes_ids = list(cuts), cut, takes_ids
-        self.generations, self.text = [], TEXT
+        self.generations, self.unsent, self.text = [], [], TEXT
 
     def __call__(self, request):
         body = request.json
@@ -75,6 +75,7 @@ class Writer:
         steps = list(self._generate(prompt, limit, body.get("stop", [])))
         stream = [_framed(event) for event in dialect(body, prompt, steps, next(_NUMBERS))]
         count = self.cuts.pop(0) if self.cuts else None
+        self.unsent = stream[count:] if count else []
         request.open_stream(*stream[:count])
         return request.end() if count is None else self._cut(request)
 

@@ -16,6 +16,7 @@ from lbproxy.proxy.call import Call
 from lbproxy.proxy.decode import Outline, decode_object
 from lbproxy.proxy.reply import Reply
 from lbproxy.proxy.resume.chunks import Chunks
+from lbproxy.proxy.resume.ids import WithoutIds
 from lbproxy.proxy.resume.joint import Joint
 from lbproxy.proxy.resume.messages import Messages
 from lbproxy.proxy.resume.responses import Responses
@@ -39,12 +40,12 @@ _DATA = re.compile(rb"(?<![^\r\n])data: ?([^\r\n]*)")
 
 class Resumption:
     def __init__(
-        self, forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply, tape: Tape
+        self, forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply, sink: Sink, tape: Tape
     ) -> None:
         self._forwarder, self._ticket, self._reply, self._tape = forwarder, ticket, reply, tape
         needs = msgspec.structs.replace(call.needs, resumes=True)
         self._call = msgspec.structs.replace(call, needs=needs)
-        self._sink: Sink = tape
+        self._sink = self._client = sink
         self._transcript: Transcript | None = None
 
     async def run(self, cut: Answer) -> None:
@@ -85,7 +86,8 @@ class Resumption:
         if api is Api.MESSAGES or api is Api.RESPONSES:
             transcript = Messages() if api is Api.MESSAGES else Responses()
         else:
-            transcript = Chunks(await self._request(), api is Api.CHAT, self._tape.hides_ids)
+            hides_ids = isinstance(self._client, WithoutIds)
+            transcript = Chunks(await self._request(), api is Api.CHAT, hides_ids)
         if not self._tape.request:
             raise Unsafe
         for count, data in enumerate(chain.from_iterable(map(_DATA.finditer, tape)), 1):
@@ -126,7 +128,7 @@ class Resumption:
                     return False
                 record.resumes, record.stored_id = (*record.resumes, "resumed"), None
                 self._answer = answer
-                self._sink = joint = Joint(transcript, answer, self._tape)
+                self._sink = joint = Joint(transcript, answer, self._client)
                 await self._reply.go_on(answer, joint)
         except _TokenizerLost:
             return False

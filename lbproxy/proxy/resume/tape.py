@@ -1,99 +1,157 @@
-"""Keeps a request and its stream for as long as the buffer has room to spare."""
+"""Keeps a request and its stream for as long as the buffer has room to spare.
 
-import contextlib
-import re
+A stream's events differ in a few bytes. So a record is a length in one byte, and what lies between
+the head and the tail that they share. Any other piece is kept whole, after a `_HEADER`.
+"""
+
+import asyncio
+import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Protocol
 
-from lbproxy.proxy.answer import Sink
-from lbproxy.proxy.body import Body, Buffer
-from lbproxy.proxy.edit import with_field
-from lbproxy.routing.refusal import Refusal
+from lbproxy.proxy.body import Buffer
 
+BACKLOG_BYTES = 1 << 20
 MAX_PACKED_BYTES = 1 << 20
 MAX_BLOCKS = 256
-_BLOCK_BYTES = 256 << 10  # About a thousand events, which pack to a thirtieth.
+_BLOCK_BYTES = 256 << 10
 _LOAN_BYTES = 16 << 10  # Borrowed at a time, so that most events need no accounting.
-_PIECE_BYTES = 48  # What Python adds to each piece in a list.
-_ASKS_FOR_IDS = re.compile(rb'"return_token_ids"\s*+:\s*+(?!false|null)')
-_IDS = re.compile(rb'(token_ids": ?)\[[\d, ]*+\]')  # In a string, the quote would be escaped.
+_PIECE_BYTES = 64  # What Python adds to each piece in the backlog.
+_LINGER_SECONDS = 1.0  # How long the backlog may keep a stream that has ended in memory.
+_HEX_DIGITS = b"0123456789abcdef"
+_WHOLE = 255
+_HEADER = struct.Struct("<BIII")  # `_WHOLE`, its size, and the sizes of a new head and tail in it.
 
 
-class Tape(Sink):
-    """Passes everything on. `request` is empty once the buffer has had its room back."""
+class Source(Protocol):
+    tape: "Tape"
+
+
+class Backlog:
+    """The latest pieces of all streams. A piece is whole events, or one HTTP chunk of them.
+
+    A stream's memory has left the processor's caches by its next event, and reaching its tape then
+    would cost more than all the work on it. So tapes are written in one go, a few times a second.
+    """
+
+    __slots__ = ("_timer", "pieces", "size", "sources")
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self.pieces: list[bytes] = []
+        self.size = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, source: Source, piece: bytes) -> None:
+        self.sources.append(source)
+        self.pieces.append(piece)
+        self.size += len(piece) + _PIECE_BYTES
+        if self.size > BACKLOG_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        entries = zip(self.sources, self.pieces, strict=True)
+        self.sources, self.pieces, self.size, self._timer = [], [], 0, None
+        Tape.write_each(entries)
+
+    def flush_soon(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.flush)
+
+
+class Tape:
+    """`request` is empty once the buffer has had its room back."""
 
     __slots__ = (
-        "_blocks", "_buffer", "_limit", "_pieces", "_sink", "_size", "hides_ids", "request",
+        "_blocks", "_buffer", "_head", "_limit", "_model", "_records", "_shared", "_tail",
+        "backlog", "request",
     )  # fmt: skip
 
-    def __init__(self, buffer: Buffer, sink: Sink, hides_ids: bool) -> None:
-        self._buffer, self._sink, self.hides_ids = buffer, sink, hides_ids
+    def __init__(self, buffer: Buffer, backlog: Backlog) -> None:
+        self._buffer, self.backlog = buffer, backlog
         self.request: bytes | bytearray = b""
-        self._blocks: tuple[bytes, ...] = ()
-        self._pieces: list[bytes] = []  # A growing bytearray's copies cost 5% of an event.
-        self._size = self._limit = 0
-
-    @property
-    def chunked(self) -> bool:
-        return self._sink.chunked and not self.hides_ids
+        self._clear()
 
     def start(self, request: bytes | bytearray) -> None:
         self.request = request
         self._borrow()
 
     def stop(self) -> Iterator[bytes]:
-        """Return the events, some with HTTP's framing. Their room stays lent, for a transcript."""
-        kept = chain(map(zlib.decompress, self._blocks), [b"".join(self._pieces)])
+        """Return the pieces, less their chunk sizes. Their room stays lent, for a transcript."""
+        self.backlog.flush()
+        blocks = chain(map(zlib.decompress, self._blocks), [bytes(self._records)])
         self._clear()
-        return kept
+        return _pieces(blocks)
 
     def give_up(self) -> None:
         self._buffer.take_back(self)
         self.request = b""
         self._clear()
 
-    def write(self, data: bytes) -> bool:
-        if self._limit:
-            self._pieces.append(data)
-            self._size += len(data)
-            if self._size > self._limit:
-                self._borrow()
-        return self._sink.write(_IDS.sub(_null, data) if self.hides_ids else data)
-
-    def write_chunk(self, chunk: bytes) -> bool:
-        if self._limit:
-            self._pieces.append(chunk)
-            self._size += len(chunk)
-            if self._size > self._limit:
-                self._borrow()
-        return self._sink.write_chunk(chunk)
-
-    async def drain(self) -> None:
-        await self._sink.drain()
+    @staticmethod
+    def write_each(entries: Iterable[tuple[Source, bytes]]) -> None:
+        for source, piece in entries:
+            tape, chunk = source.tape, piece.lstrip(_HEX_DIGITS)
+            middle = chunk.removeprefix(tape._head).removesuffix(tape._tail)
+            records, size = tape._records, len(middle)
+            if size + tape._shared == len(chunk) and size < _WHOLE:
+                records.append(size)
+                records += middle
+            elif tape._limit:
+                tape._write_whole(piece, chunk)
+            if len(records) > tape._limit:
+                tape._borrow()
 
     def _clear(self) -> None:
-        self._blocks, self._pieces, self._size, self._limit = (), [], 0, 0
+        self._blocks: tuple[bytes, ...] = ()
+        self._records = bytearray()
+        self._model = self._head = self._tail = b""
+        self._limit, self._shared = 0, -1
+
+    def _write_whole(self, piece: bytes, chunk: bytes) -> None:
+        head = tail = 0
+        if chunk.startswith(b"\r\n"):  # From now on, expect what it shares with the last such one.
+            model, self._model, piece = self._model, chunk, chunk
+            head = _common_length(model, chunk)
+            tail = _common_length(model[head:][::-1], chunk[head:][::-1])
+        if head:
+            self._head, self._tail = chunk[:head], chunk[len(chunk) - tail :]
+            self._shared = head + tail
+        self._records += _HEADER.pack(_WHOLE, len(piece), head, tail)
+        self._records += piece
 
     def _borrow(self) -> None:
-        if self._size > _BLOCK_BYTES:
-            self._blocks += (zlib.compress(b"".join(self._pieces), 1),)
-            self._pieces, self._size = [], 0
-        self._limit, packed = self._size + _LOAN_BYTES, sum(map(len, self._blocks))
-        loan = len(self.request) + packed + self._limit + len(self._pieces) * _PIECE_BYTES
+        if len(self._records) > _BLOCK_BYTES:
+            self._blocks += (zlib.compress(self._records, 1),)
+            self._records = bytearray()
+        self._limit, packed = len(self._records) + _LOAN_BYTES, sum(map(len, self._blocks))
         is_too_long = packed > MAX_PACKED_BYTES or len(self._blocks) > MAX_BLOCKS
-        if is_too_long or not self._buffer.lend(self, loan):
+        if is_too_long or not self._buffer.lend(self, len(self.request) + packed + self._limit):
             self.give_up()
 
 
-def ask_for_ids(body: Body) -> bool:
-    """Return False if the caller has asked for them already, or the body cannot be changed."""
-    if not _ASKS_FOR_IDS.search(body.data):
-        with contextlib.suppress(Refusal):
-            body.replace(with_field(body.data, "return_token_ids", True))
-            return True
-    return False
+def _common_length(one: bytes, other: bytes) -> int:
+    """Of their beginnings. `os.path.commonprefix` would loop over every byte in Python."""
+    size = min(len(one), len(other))
+    difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
+    return size - (difference.bit_length() + 7) // 8
 
 
-def _null(ids: re.Match[bytes]) -> bytes:
-    return ids[1] + b"null"
+def _pieces(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    head = tail = b""
+    for block in blocks:
+        end = 0
+        while end < len(block):
+            if block[end] < _WHOLE:
+                start, end = end + 1, end + 1 + block[end]
+                yield head + block[start:end] + tail
+            else:
+                _, size, head_size, tail_size = _HEADER.unpack_from(block, end)
+                start, end = end + _HEADER.size, end + _HEADER.size + size
+                if head_size:
+                    head, tail = block[start : start + head_size], block[end - tail_size : end]
+                yield block[start:end]
