@@ -15,7 +15,7 @@ from lbproxy.core.contract import Lease, Outcome
 from lbproxy.proxy import events
 from lbproxy.proxy.call import Call
 from lbproxy.proxy.events import Event
-from lbproxy.proxy.resume.tape import BACKLOG_BYTES, Backlog, Tape
+from lbproxy.proxy.resume.tape import Backlog, Tape
 from lbproxy.proxy.routes import Api
 from lbproxy.routing.refusal import Refusal
 from lbproxy.upstream.connection import Connection, Headers
@@ -297,8 +297,8 @@ class Answer:
         if (backlog := self._backlog) is not None:  # `Backlog.add`, without the call.
             backlog.sources.append(self)
             backlog.pieces.append(chunk)
-            backlog.size += size
-            if backlog.size > BACKLOG_BYTES:
+            backlog.room -= size
+            if backlog.room < 0:
                 backlog.flush()
         if self._sink.write_chunk(chunk):  # type: ignore[union-attr]
             self._pause()

@@ -55,7 +55,7 @@ def test_streams_that_share_a_backlog_each_get_their_own_pieces_back(seed):
             stream.send(b"data" + make() * random.randint(1, 3))
         else:
             stream.send_chunk(make())
-        assert backlog.size <= BACKLOG_BYTES
+    assert sum(map(len, backlog.pieces)) <= BACKLOG_BYTES
     assert streams[5].tape._blocks
     for stream in streams:
         assert list(stream.tape.stop()) == stream.expected

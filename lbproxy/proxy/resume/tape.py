@@ -36,26 +36,26 @@ class Backlog:
     would cost more than all the work on it. So tapes are written in one go, a few times a second.
     """
 
-    __slots__ = ("_timer", "pieces", "size", "sources")
+    __slots__ = ("_timer", "pieces", "room", "sources")
 
     def __init__(self) -> None:
         self.sources: list[Source] = []
         self.pieces: list[bytes] = []
-        self.size = 0
+        self.room = BACKLOG_BYTES
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, source: Source, piece: bytes) -> None:
         self.sources.append(source)
         self.pieces.append(piece)
-        self.size += len(piece) + _PIECE_BYTES
-        if self.size > BACKLOG_BYTES:
+        self.room -= len(piece) + _PIECE_BYTES
+        if self.room < 0:
             self.flush()
 
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
         entries = zip(self.sources, self.pieces, strict=True)
-        self.sources, self.pieces, self.size, self._timer = [], [], 0, None
+        self.sources, self.pieces, self.room, self._timer = [], [], BACKLOG_BYTES, None
         Tape.write_each(entries)
 
     def flush_soon(self) -> None:
