@@ -207,6 +207,7 @@ GROWTH = {
 }
 RESUME = {
     "event, 300 streams": (partial(streams, "lbproxy", 300, 0.04), "off", "auto"),
+    "event, 1,000 streams": (partial(streams, "lbproxy", 1000, 0.12), "off", "auto"),
     "whole answer": (partial(answers, "lbproxy"), "off", "auto", "exact"),
 }
 

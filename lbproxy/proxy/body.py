@@ -25,6 +25,10 @@ class Buffer:
         self._by_tenant: dict[str, int] = {}
         self._loans: dict[Borrower, int] = {}
 
+    @property
+    def borrowers(self) -> int:
+        return len(self._loans)
+
     def has_room(self, tenant: str, more: int, charged: int = 0) -> bool:
         """For a body that has `charged` bytes so far. A tenant's only body may take it all."""
         own = self._by_tenant.get(tenant, 0)

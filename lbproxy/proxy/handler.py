@@ -31,7 +31,7 @@ class Handler:
         self.config = config
         self.server = Server(self.handle, self._record_malformed, config.settings.idle_timeout)
         self._core, self._forwarder, self._buffer = core, forwarder, buffer
-        self._backlog = Backlog()
+        self._backlog = Backlog(buffer)
         self.follow: Callable[[Ticket, web.BaseRequest], Ticket] | None = None
         """Wraps each ticket, if tracing is on."""
         self._open: set[Reply] = set()
@@ -84,7 +84,7 @@ class Handler:
             if call.needs.prompt.stream:
                 reply.keep_alive()
                 if route.api and (mode := config.settings.resume) != "off":
-                    tape = Tape(self._buffer, self._backlog)
+                    tape = Tape(self._backlog)
                     return await resumable(
                         self._forwarder, call, ticket, reply, tape, exact=mode == "exact"
                     )

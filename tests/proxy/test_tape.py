@@ -6,15 +6,15 @@ from random import Random
 import pytest
 
 from lbproxy.proxy.body import Buffer
-from lbproxy.proxy.resume.tape import BACKLOG_BYTES, MAX_PACKED_BYTES, Backlog, Tape
+from lbproxy.proxy.resume.tape import MAX_PACKED_BYTES, Backlog, Tape
 from tests.support.backend import recorded
 
 WORDS = [" the", " a", "a", " a a", "", "\n", "ing", " 天空", '"', ",", " scattering", "-" * 90]
 
 
 class Stream:
-    def __init__(self, backlog, buffer=None):
-        self.tape = Tape(buffer or Buffer(1 << 30, 1, 1), backlog)
+    def __init__(self, backlog):
+        self.tape = Tape(backlog)
         self.tape.start(b"request")
         self.expected = []
 
@@ -39,7 +39,7 @@ MESSAGE_EVENT = events_with("messages_stream.http", b'" How"')
 
 @pytest.mark.parametrize("seed", range(5))
 def test_streams_that_share_a_backlog_each_get_their_own_pieces_back(seed):
-    random, backlog = Random(seed), Backlog()
+    random, backlog = Random(seed), Backlog(Buffer(1 << 30, 1, 1))
     streams = [Stream(backlog) for _ in range(8)]
     makers = [
         lambda: CHAT_EVENT(random.choice(WORDS)),
@@ -55,7 +55,7 @@ def test_streams_that_share_a_backlog_each_get_their_own_pieces_back(seed):
             stream.send(b"data" + make() * random.randint(1, 3))
         else:
             stream.send_chunk(make())
-    assert sum(map(len, backlog.pieces)) <= BACKLOG_BYTES
+        assert sum(map(len, backlog.pieces)) <= backlog.buffer._lent / 4
     assert streams[5].tape._blocks
     for stream in streams:
         assert list(stream.tape.stop()) == stream.expected
@@ -64,7 +64,7 @@ def test_streams_that_share_a_backlog_each_get_their_own_pieces_back(seed):
 @pytest.mark.parametrize("event", [CHAT_EVENT, MESSAGE_EVENT], ids=["chat", "messages"])
 @pytest.mark.parametrize("words", [WORDS[:-1], ["same"]], ids=["prose", "one word"])
 def test_ten_thousand_tokens_fit_in_a_hundred_kilobytes(event, words):
-    random, stream = Random(1), Stream(Backlog(), Buffer(100_000, 1, 1))
+    random, stream = Random(1), Stream(Backlog(Buffer(100_000, 1, 1)))
     for word in random.choices(words, k=10_000):
         stream.send_chunk(event(word))
     assert list(stream.tape.stop()) == stream.expected
@@ -80,7 +80,7 @@ def test_ten_thousand_tokens_fit_in_a_hundred_kilobytes(event, words):
     ids=["the buffer", "packed bytes", "blocks"],
 )
 def test_past_a_limit_a_tape_keeps_nothing_and_gives_its_room_back(room, piece, count):
-    stream = Stream(Backlog(), buffer := Buffer(room, 1, 1))
+    stream = Stream(Backlog(buffer := Buffer(room, 1, 1)))
     for _ in range(count):
         stream.send(piece)
     for word in WORDS:

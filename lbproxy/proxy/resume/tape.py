@@ -13,11 +13,12 @@ from typing import Protocol
 
 from lbproxy.proxy.body import Buffer
 
-BACKLOG_BYTES = 1 << 20
+MAX_BACKLOG_BYTES = 4 << 20  # Writing so much holds the loop for under 10 ms.
 MAX_PACKED_BYTES = 1 << 20
 MAX_BLOCKS = 256
 _BLOCK_BYTES = 256 << 10
 _LOAN_BYTES = 16 << 10  # Borrowed at a time, so that most events need no accounting.
+_SHARE_BYTES = _LOAN_BYTES // 4  # Of the backlog, for each tape: about 16 events.
 _PIECE_BYTES = 64  # What Python adds to each piece in the backlog.
 _LINGER_SECONDS = 1.0  # How long the backlog may keep a stream that has ended in memory.
 _HEX_DIGITS = b"0123456789abcdef"
@@ -33,15 +34,16 @@ class Backlog:
     """The latest pieces of all streams. A piece is whole events, or one HTTP chunk of them.
 
     A stream's memory has left the processor's caches by its next event, and reaching its tape then
-    would cost more than all the work on it. So tapes are written in one go, a few times a second.
+    would cost more than all the work on it. So all are written in one go, many events each.
     """
 
-    __slots__ = ("_timer", "pieces", "room", "sources")
+    __slots__ = ("_timer", "buffer", "pieces", "room", "sources")
 
-    def __init__(self) -> None:
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
         self.sources: list[Source] = []
         self.pieces: list[bytes] = []
-        self.room = BACKLOG_BYTES
+        self.room = _SHARE_BYTES
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, source: Source, piece: bytes) -> None:
@@ -55,7 +57,8 @@ class Backlog:
         if self._timer:
             self._timer.cancel()
         entries = zip(self.sources, self.pieces, strict=True)
-        self.sources, self.pieces, self.room, self._timer = [], [], BACKLOG_BYTES, None
+        self.sources, self.pieces, self._timer = [], [], None
+        self.room = min(self.buffer.borrowers * _SHARE_BYTES, MAX_BACKLOG_BYTES)
         Tape.write_each(entries)
 
     def flush_soon(self) -> None:
@@ -71,8 +74,8 @@ class Tape:
         "backlog", "request",
     )  # fmt: skip
 
-    def __init__(self, buffer: Buffer, backlog: Backlog) -> None:
-        self._buffer, self.backlog = buffer, backlog
+    def __init__(self, backlog: Backlog) -> None:
+        self._buffer, self.backlog = backlog.buffer, backlog
         self.request: bytes | bytearray = b""
         self._clear()
 
