@@ -13,7 +13,7 @@ from typing import Protocol
 
 from lbproxy.proxy.body import Buffer
 
-MAX_BACKLOG_BYTES = 4 << 20  # Writing so much holds the loop for under 10 ms.
+MAX_BACKLOG_BYTES = 4 << 20  # Writing so much holds the loop for about 8 ms.
 MAX_PACKED_BYTES = 1 << 20
 MAX_BLOCKS = 256
 _BLOCK_BYTES = 256 << 10
