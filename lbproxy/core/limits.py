@@ -60,12 +60,13 @@ class Limits:
 
     def admit(self, tenant: str, tokens: int) -> dict[str, str]:
         """Charge one request, and return the headers for its answer. Raises a 429."""
-        buckets, now = self.buckets.get(self._payer(tenant), {}), self._clock()
+        payer, now = self._payer(tenant), self._clock()
+        buckets = self.buckets.get(payer, {})
         needed = {"requests": 1, "tokens": tokens}
         waits = {kind: bucket.seconds_until(needed[kind], now) for kind, bucket in buckets.items()}
         if not any(waits.values()):
-            self.charge(tenant, 1, tokens)
-            return _headers(buckets, self._clock())  # At `now`, before the charge, it is short.
+            self._take(payer, 1, tokens, now, by_peer=False)
+            return _headers(buckets, now)
         kind = max(waits, key=waits.__getitem__)
         seconds = math.ceil(waits[kind])
         raise Refusal(
@@ -78,12 +79,14 @@ class Limits:
 
     def charge(self, tenant: str, requests: int, tokens: int, *, by_peer: bool = False) -> None:
         """Negative tokens give back what an estimate took too much."""
-        tenant, now = self._payer(tenant), self._clock()
-        for kind, bucket in (buckets := self.buckets.get(tenant, {})).items():
+        self._take(self._payer(tenant), requests, tokens, self._clock(), by_peer=by_peer)
+
+    def _take(self, payer: str, requests: int, tokens: int, now: float, *, by_peer: bool) -> None:
+        for kind, bucket in (buckets := self.buckets.get(payer, {})).items():
             bucket.take(requests if kind == "requests" else tokens, now)
         if buckets and self.unshared is not None and not by_peer:
-            earlier = self.unshared.get(tenant, (0, 0))
-            self.unshared[tenant] = (earlier[0] + requests, earlier[1] + tokens)
+            earlier = self.unshared.get(payer, (0, 0))
+            self.unshared[payer] = (earlier[0] + requests, earlier[1] + tokens)
 
     def _payer(self, tenant: str) -> str:
         return tenant if tenant in self.buckets else DEFAULT_TENANT
