@@ -277,13 +277,15 @@ class Answer:
         tokens = data.count(self._usual) if self.is_events else 1
         if self.is_events and tokens != data.count(b"data:"):
             data, tokens = self._up_to_flaw(data)
-        if data and (data[0] != _COLON or b"\ndata" in data):  # A comment is no sign of life.
+        if not data:
+            return
+        if data[0] != _COLON or b"\ndata" in data:  # A comment is no sign of life.
             self.pieces += 1
             self.surplus += tokens - 1
             self._before, self._last = self._last, data
-        if data and self._backlog:
+        if self._backlog:
             self._backlog.add(self, data)
-        if data and self._sink.write(data):
+        if self._sink.write(data):
             self._pause()
 
     def _pass_chunk(self, chunk: bytes) -> bool:
@@ -294,7 +296,7 @@ class Answer:
             return False
         self.pieces += 1
         self._last = chunk
-        if (backlog := self._backlog) is not None:  # `Backlog.add`, without the call.
+        if (backlog := self._backlog) is not None:  # `Backlog.add` inline, by size alone.
             backlog.sources.append(self)
             backlog.pieces.append(chunk)
             backlog.room -= size

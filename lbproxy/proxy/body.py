@@ -58,10 +58,10 @@ class Buffer:
 class Body:
     """A request's body, and its account with the buffer. Both end with its `with` block."""
 
-    __slots__ = ("_charged", "buffer", "data", "tenant")
+    __slots__ = ("_buffer", "_charged", "data", "tenant")
 
     def __init__(self, buffer: Buffer, tenant: str) -> None:
-        self.buffer, self.tenant, self._charged = buffer, tenant, 0
+        self._buffer, self.tenant, self._charged = buffer, tenant, 0
         self.data: bytes | bytearray = b""
 
     def __enter__(self) -> Self:
@@ -70,18 +70,18 @@ class Body:
     def __exit__(self, *_: object) -> None:
         self.data = b""  # A traceback may keep this object for long.
         if self._charged:
-            self.buffer.count(self.tenant, -self._charged)
+            self._buffer.count(self.tenant, -self._charged)
 
     def charge(self, more: int) -> bool:
         """Count more bytes, or fewer. Return False if that is more than the buffer has room for."""
-        fits = more <= 0 or self.buffer.has_room(self.tenant, more, self._charged)
-        self.buffer.count(self.tenant, more)
+        fits = more <= 0 or self._buffer.has_room(self.tenant, more, self._charged)
+        self._buffer.count(self.tenant, more)
         self._charged += more
         return fits
 
     def sibling(self) -> "Body":
         """An empty one, for an edited copy."""
-        return Body(self.buffer, self.tenant)
+        return Body(self._buffer, self.tenant)
 
     def replace(self, data: bytes) -> None:
         """With an edited copy, which is kept whatever room there is."""
@@ -103,7 +103,7 @@ class Body:
             await self._read_as_it_comes(request)
 
     async def _read_as_it_comes(self, request: web.BaseRequest) -> None:
-        buffer, content = self.buffer, request.content
+        buffer, content = self._buffer, request.content
         declared = int(request.headers.get("content-length", "0")[-20:])  # Zeros may pad it.
         self._check(declared, buffer.has_room(self.tenant, declared))
         expects = request.headers.get("expect", "").lower() == "100-continue"
@@ -127,7 +127,7 @@ class Body:
         self._check(len(self.data), self.charge(more))
 
     def _check(self, size: int, fits: bool) -> None:
-        if size > (limit := self.buffer.max_body):
+        if size > (limit := self._buffer.max_body):
             message = f"The request body is larger than the limit of {limit} bytes."
             raise Refusal(413, "body_too_large", message)
         if not fits:

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from lbproxy.proxy.body import Buffer
 
-MAX_BACKLOG_BYTES = 4 << 20  # Writing so much holds the loop for about 8 ms.
+MAX_BACKLOG_BYTES = 4 << 20  # The loop stands still while it is written.
 MAX_PACKED_BYTES = 1 << 20
 MAX_BLOCKS = 256
 _BLOCK_BYTES = 256 << 10
@@ -70,12 +70,12 @@ class Tape:
     """`request` is empty once the buffer has had its room back."""
 
     __slots__ = (
-        "_blocks", "_buffer", "_head", "_limit", "_model", "_records", "_shared", "_tail",
-        "backlog", "request",
+        "_blocks", "_head", "_limit", "_model", "_records", "_shared", "_tail", "backlog",
+        "request",
     )  # fmt: skip
 
     def __init__(self, backlog: Backlog) -> None:
-        self._buffer, self.backlog = backlog.buffer, backlog
+        self.backlog = backlog
         self.request: bytes | bytearray = b""
         self._clear()
 
@@ -91,7 +91,7 @@ class Tape:
         return _pieces(blocks)
 
     def give_up(self) -> None:
-        self._buffer.take_back(self)
+        self.backlog.buffer.take_back(self)
         self.request = b""
         self._clear()
 
@@ -133,7 +133,8 @@ class Tape:
             self._records = bytearray()
         self._limit, packed = len(self._records) + _LOAN_BYTES, sum(map(len, self._blocks))
         is_too_long = packed > MAX_PACKED_BYTES or len(self._blocks) > MAX_BLOCKS
-        if is_too_long or not self._buffer.lend(self, len(self.request) + packed + self._limit):
+        loan = len(self.request) + packed + self._limit
+        if is_too_long or not self.backlog.buffer.lend(self, loan):
             self.give_up()
 
 
