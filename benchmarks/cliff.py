@@ -9,14 +9,14 @@ half hour. Each strategy takes half a minute.
 import sys
 from statistics import fmean
 
-from lbproxy.routing.clock import Clock
-from lbproxy.routing.scheduler import Scheduler
-from lbproxy.routing.strategies import make_strategy
+from lbproxy.scheduler.clock import Clock
+from lbproxy.scheduler.placement.strategies import make_strategy
+from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.settings import Settings
-from lbproxy.sim import swarm
-from lbproxy.sim.cluster import Cluster
-from lbproxy.sim.simulation import Simulation
-from lbproxy.sim.workload import Conversation, Workload
+from lbproxy.tools.simulate import swarm
+from lbproxy.tools.simulate.cluster import Cluster
+from lbproxy.tools.simulate.simulation import Simulation
+from lbproxy.tools.simulate.workload import Conversation, Workload
 
 # github.com/zetxqx/thunderagent-original-verification, 13-llm-d-router-sweep
 AGENTS, SECONDS = (48, 96, 128, 192, 256, 338), 1800

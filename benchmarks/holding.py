@@ -10,19 +10,19 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from lbproxy.routing.clock import Clock
-from lbproxy.routing.order import make_order
-from lbproxy.routing.prompt import Prompt
-from lbproxy.routing.scheduler import Scheduler
-from lbproxy.routing.strategies import make_strategy
+from lbproxy.scheduler.clock import Clock
+from lbproxy.scheduler.placement.strategies import make_strategy
+from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.queue.order import make_order
+from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.settings import Settings
-from lbproxy.sim.cluster import Cluster
-from lbproxy.sim.engine import EngineSpec
-from lbproxy.sim.report import table
-from lbproxy.sim.results import Results
-from lbproxy.sim.scenarios import EMPTY, SCENARIOS, Scenario
-from lbproxy.sim.simulation import Simulation
-from lbproxy.sim.workload import Turn, Workload, extend
+from lbproxy.tools.simulate.cluster import Cluster
+from lbproxy.tools.simulate.engine import EngineSpec
+from lbproxy.tools.simulate.report import table
+from lbproxy.tools.simulate.results import Results
+from lbproxy.tools.simulate.scenarios import EMPTY, SCENARIOS, Scenario
+from lbproxy.tools.simulate.simulation import Simulation
+from lbproxy.tools.simulate.workload import Turn, Workload, extend
 
 BACKENDS = 8
 REQUESTS = 12_000
@@ -34,8 +34,8 @@ class CountsEveryToken(Scheduler):
     def place(self, prompt: Prompt, *args: Any) -> Any:
         return super().place(Prompt(tokens=prompt.tokens, stream=True), *args)
 
-    def hold(self, prompt: Prompt, *args: Any) -> Any:
-        return super().hold(Prompt(tokens=prompt.tokens, stream=True), *args)
+    def enqueue(self, prompt: Prompt, *args: Any) -> Any:
+        return super().enqueue(Prompt(tokens=prompt.tokens, stream=True), *args)
 
 
 def play(

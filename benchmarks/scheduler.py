@@ -16,16 +16,16 @@ from random import Random
 
 import uvloop
 
-from lbproxy.routing.backend import Backend
-from lbproxy.routing.booking import Booking
-from lbproxy.routing.prompt import Prompt
-from lbproxy.routing.queue import Waiter
-from lbproxy.routing.scheduler import Scheduler
-from lbproxy.routing.strategies import make_strategy
+from lbproxy.scheduler.backend import Backend
+from lbproxy.scheduler.placement.strategies import make_strategy
+from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.queue.fair_queue import Waiter
+from lbproxy.scheduler.reservation import Reservation
+from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.settings import Settings
-from lbproxy.sim.clock import VirtualClock
-from lbproxy.sim.scenarios import EMPTY, SCENARIOS
-from lbproxy.sim.workload import extend
+from lbproxy.tools.simulate.clock import VirtualClock
+from lbproxy.tools.simulate.scenarios import EMPTY, SCENARIOS
+from lbproxy.tools.simulate.workload import extend
 
 ROUNDS = 5  # The fastest counts: the others were disturbed.
 OPEN_PER_BACKEND = 4
@@ -48,16 +48,20 @@ def decision_microseconds(strategy: str, backends: int, workload: str) -> float:
         for turn, request in enumerate(requests)
     ]
     prompts = [prompt for _, prompt in sorted(turns, key=lambda turn: turn[0])]
-    scheduler, bookings, times = make_scheduler(backends, strategy=strategy), deque[Booking](), []
+    scheduler, reservations, times = (
+        make_scheduler(backends, strategy=strategy),
+        deque[Reservation](),
+        [],
+    )
     for first in range(0, len(prompts), size := len(prompts) // (ROUNDS + 1)):
         began = time.process_time()
         for prompt in prompts[first : first + size]:
-            booking = scheduler.place(prompt)
-            assert booking is not None
-            booking.first_token()
-            bookings.append(booking)
-            if len(bookings) > OPEN_PER_BACKEND * backends:
-                bookings.popleft().release()
+            reservation = scheduler.place(prompt)
+            assert reservation is not None
+            reservation.first_token()
+            reservations.append(reservation)
+            if len(reservations) > OPEN_PER_BACKEND * backends:
+                reservations.popleft().release()
         times.append((time.process_time() - began) / size)
     return min(times[1:]) * 1e6  # The first round fills the fleet.
 
@@ -75,16 +79,21 @@ async def decisions() -> None:
 async def waiting_microseconds(depth: int, tenants: int, cancelled: bool, models: int = 1) -> float:
     """One request joins the queue and one leaves it, so that its depth stays the same."""
     scheduler = make_scheduler(8, max_backend_inflight=4, max_queue=10**6, queue_timeout="1h")
-    random, numbers, bookings, waiters = Random(1), count(), deque[Booking](), list[Waiter]()
+    random, numbers, reservations, waiters = (
+        Random(1),
+        count(),
+        deque[Reservation](),
+        list[Waiter](),
+    )
 
     def arrive() -> None:
         tenant = Prompt(stream=True, tenant=str(random.randrange(tenants)))
         prompt = extend(tenant, next(numbers), 200)
         prompt.model = f"adapter-{random.randrange(models)}"
-        if booking := scheduler.place(prompt):
-            bookings.append(booking)
+        if reservation := scheduler.place(prompt):
+            reservations.append(reservation)
         else:
-            waiters.append(scheduler.hold(prompt, bookings.append))
+            waiters.append(scheduler.enqueue(prompt, reservations.append))
 
     def cancel_any() -> None:
         while True:
@@ -103,7 +112,7 @@ async def waiting_microseconds(depth: int, tenants: int, cancelled: bool, models
             if cancelled and step % 2:
                 cancel_any()
             else:
-                bookings.popleft().release()
+                reservations.popleft().release()
         await asyncio.sleep(0)  # The loop frees the cancelled timers.
         times.append((time.process_time() - began) / steps)
     assert scheduler.queue.count == depth
@@ -134,17 +143,17 @@ def turn_microseconds(total: int) -> float:
         scheduler.admission.review(backend)
 
     def ask(prompt: Prompt) -> None:
-        def serve(booking: object) -> None:
-            assert isinstance(booking, Booking)
+        def serve(reservation: object) -> None:
+            assert isinstance(reservation, Reservation)
             next(turns)
-            booking.first_token()
-            clock.call_later(1, booking.release)
+            reservation.first_token()
+            clock.call_later(1, reservation.release)
             clock.call_later(1.5 + random.random(), lambda: ask(prompt))
 
-        if booking := scheduler.place(prompt):
-            serve(booking)
+        if reservation := scheduler.place(prompt):
+            serve(reservation)
         else:
-            scheduler.hold(prompt, serve)
+            scheduler.enqueue(prompt, serve)
 
     for name in range(total):
         clock.call_later(2 * random.random(), partial(ask, extend(EMPTY, name, tokens)))
@@ -167,9 +176,9 @@ async def memory() -> None:
         scheduler, sizes = make_scheduler(backends, strategy="prefix-hash"), []
         tracemalloc.start()
         for number in range(1, 800_001):
-            booking = scheduler.place(extend(EMPTY, number, tokens))
-            assert booking is not None
-            booking.release()
+            reservation = scheduler.place(extend(EMPTY, number, tokens))
+            assert reservation is not None
+            reservation.release()
             if number % 200_000 == 0:
                 sizes.append(f"{tracemalloc.get_traced_memory()[0] / 2**20:.1f}")
         tracemalloc.stop()

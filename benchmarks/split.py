@@ -10,17 +10,17 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from lbproxy.routing.clock import Clock
-from lbproxy.routing.scheduler import Scheduler
-from lbproxy.routing.split import Splitter
-from lbproxy.routing.strategies import make_strategy
+from lbproxy.disagg.splitter import Splitter
+from lbproxy.scheduler.clock import Clock
+from lbproxy.scheduler.placement.strategies import make_strategy
+from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.settings import Settings
-from lbproxy.sim.cluster import Cluster
-from lbproxy.sim.engine import EngineSpec
-from lbproxy.sim.scenarios import SCENARIOS
-from lbproxy.sim.simulation import Simulation
-from lbproxy.sim.swarm import generate_sessions, swarm
-from lbproxy.sim.workload import Workload
+from lbproxy.tools.simulate.cluster import Cluster
+from lbproxy.tools.simulate.engine import EngineSpec
+from lbproxy.tools.simulate.scenarios import SCENARIOS
+from lbproxy.tools.simulate.simulation import Simulation
+from lbproxy.tools.simulate.swarm import generate_sessions, swarm
+from lbproxy.tools.simulate.workload import Workload
 
 GPUS = 8
 SEEDS = (1, 2, 3)

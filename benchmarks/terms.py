@@ -12,14 +12,14 @@ from dataclasses import replace
 from statistics import geometric_mean
 from unittest.mock import patch
 
-from lbproxy.routing import adaptive, pace
-from lbproxy.routing.clock import Clock
-from lbproxy.routing.scheduler import Scheduler
+from lbproxy.scheduler.clock import Clock
+from lbproxy.scheduler.placement import adaptive, pace
+from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.settings import Settings
-from lbproxy.sim.cluster import Cluster
-from lbproxy.sim.engine import EngineSpec
-from lbproxy.sim.scenarios import SCENARIOS
-from lbproxy.sim.simulation import Simulation
+from lbproxy.tools.simulate.cluster import Cluster
+from lbproxy.tools.simulate.engine import EngineSpec
+from lbproxy.tools.simulate.scenarios import SCENARIOS
+from lbproxy.tools.simulate.simulation import Simulation
 
 BACKENDS, REQUESTS, LOAD, SEEDS = 8, 3000, 1.3, (1,)
 WORKLOADS = ("chat", "straggler", "agents", "tenants", "documents", "bursts", "unshared")

@@ -16,7 +16,7 @@ from statistics import fmean, median
 import aiohttp
 
 from benchmarks.processes import start_lbproxy
-from lbproxy.fleet.pages import EngineStats, parse_metrics
+from lbproxy.vllm.pages import EngineStats, parse_metrics
 
 WORDS = "the of and to in is that for it as was with be by on not he this are or his from at which"
 ANSWER_TOKENS, PAUSE_SECONDS = 4, 0.5

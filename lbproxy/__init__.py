@@ -4,10 +4,10 @@ The names below are the whole public Python API: what a strategy or a queue orde
 needs. Every module and every other name is private.
 """
 
-from lbproxy.routing.backend import Backend
-from lbproxy.routing.candidates import Candidates, Choice, Strategy
-from lbproxy.routing.order import Place, QueueOrder
-from lbproxy.routing.prompt import Prompt
+from lbproxy.scheduler.backend import Backend
+from lbproxy.scheduler.placement.candidates import Candidates, Choice, Strategy
+from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.queue.order import Place, QueueOrder
 
 __version__ = "0.1.0"
 __all__ = ["Backend", "Candidates", "Choice", "Place", "Prompt", "QueueOrder", "Strategy"]

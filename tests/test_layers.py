@@ -1,36 +1,40 @@
+import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
-
-import pytest
 
 import lbproxy
 
-MAY_IMPORT = {
-    "routing": [],
-    "upstream": [],
-    "fleet": ["routing", "upstream", "textfile", "background"],
-    "core": ["routing", "upstream", "fleet"],
-    "proxy": ["routing", "upstream", "fleet", "core", "settings", "background"],
-    "observe": ["routing", "fleet", "core"],
-    "demo": ["routing", "sim"],
-    "sim": ["routing", "proxy", "textfile"],
-}
+PACKAGE = Path(lbproxy.__path__[0])
 
 
 def source_of(package):
-    return "".join(path.read_text() for path in Path(lbproxy.__path__[0], package).rglob("*.py"))
+    source = "".join(path.read_text() for path in (PACKAGE / package).rglob("*.py"))
+    assert source
+    return source
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_packages_import_only_what_is_below_them(package):
-    imported = set(re.findall(r"(?:from|import) lbproxy\.(\w+)", source_of(package)))
-    assert imported <= {package, *MAY_IMPORT[package]}
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): {
+            node.module
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom)
+        }
+        for path in PACKAGE.rglob("*.py")
+    }
+    assert "lbproxy.cli" in TopologicalSorter(imports).static_order()
 
 
-def test_routing_has_no_io_and_no_clock():
-    assert not re.search(
-        r"(?m)^\s*(import|from) (asyncio|socket|time|aiohttp)\b", source_of("routing")
-    )
+def test_the_scheduler_has_no_io_and_no_clock():
+    source = source_of("scheduler")
+    assert not re.search(r"(?m)^\s*(import|from) (asyncio|socket|time|aiohttp)\b", source)
+    assert set(re.findall(r"from lbproxy\.(\w+)", source)) <= {
+        "scheduler",
+        "errors",
+        "vllm",
+        "disagg",
+    }
 
 
 def test_the_public_api_keeps_its_names():

@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Collection
 from functools import partial
 
+from lbproxy.errors import ProxyError, no_backend
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
-from lbproxy.fleet.pages import Cards, parse_models
 from lbproxy.fleet.prober import READ_TIMEOUT, Prober
 from lbproxy.fleet.survey import survey
-from lbproxy.routing.backend import Backend, Standing
-from lbproxy.routing.prompt import Prompt
-from lbproxy.routing.refusal import Refusal, no_backend
+from lbproxy.scheduler.backend import Backend, Standing
+from lbproxy.scheduler.prompt import Prompt
+from lbproxy.vllm.pages import Cards, parse_models
 
 REFRESH_GAP = 1.0
 REFRESH_WAIT = 2.0
@@ -105,7 +105,7 @@ class Catalog:
         names = sorted({name for base in bases for name in base})
         if len(names) > 1 and not (one_each and set(names).intersection(*bases)):
             message = f"The request names no model. Choose one of: {', '.join(names)}."
-            raise Refusal(400, "model_required", message)
+            raise ProxyError(400, "model_required", message)
 
     async def cards(self, credentials: bytes) -> Cards:
         """Merge the lists. Those that the proxy may not read are read with the caller's key."""
@@ -125,7 +125,7 @@ class Catalog:
         if locked and not merged:
             if credentials and not any(pages):
                 raise no_backend()
-            raise Refusal(401, "invalid_api_key", "The backends want a valid API key.")
+            raise ProxyError(401, "invalid_api_key", "The backends want a valid API key.")
         return merged
 
     def _all_listed(self) -> bool:
@@ -142,8 +142,8 @@ class Catalog:
             self._refresh, self._next_refresh = None, now + max(REFRESH_GAP, now - started)
 
 
-def unknown_model(model: str) -> Refusal:
-    return Refusal(404, "model_not_found", f"The model `{model[:200]}` does not exist.")
+def unknown_model(model: str) -> ProxyError:
+    return ProxyError(404, "model_not_found", f"The model `{model[:200]}` does not exist.")
 
 
 def _cards_of(member: Member) -> Cards:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import chain
@@ -12,14 +12,14 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from lbproxy.background import keep_running
+from lbproxy.disagg.splitter import Splitter
 from lbproxy.fleet.catalog import Catalog
 from lbproxy.fleet.health import Health, State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.prober import Prober
 from lbproxy.fleet.sources.addresses import PREFILL, Options, Target, roles_first
-from lbproxy.routing.backend import Backend, Standing
-from lbproxy.routing.scheduler import Scheduler
-from lbproxy.routing.split import Splitter
+from lbproxy.scheduler.backend import Backend, Standing
+from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.upstream.endpoint import Endpoint
 from lbproxy.upstream.pool import Pool
 
@@ -40,6 +40,7 @@ class Scope(Enum):
     TRANSFERS = auto()  # Those that ask for a handle or carry one, and have no output yet.
     WAITING = auto()
     ALL = auto()
+    ABORTED = auto()  # An admin has told the backend to abort these requests.
 
 
 class Fleet:
@@ -52,7 +53,7 @@ class Fleet:
         self.members: dict[Endpoint, Member] = {}
         self.prober = Prober(pool, credentials, health_interval, self.splitter, self._on_sleep)
         self.catalog = Catalog(self.members.values(), self.prober)
-        self.abandon_listeners: list[Callable[[str, Scope], None]] = []
+        self.abandon_listeners: list[Callable[[str, Scope, Sequence[str]], None]] = []
         self.change_listeners: list[Callable[[Member], None]] = []
         """Each hears of a member's change before the scheduler does."""
         # Holds a removed member while a request does, so that a rejoin finds its counts.
@@ -102,19 +103,24 @@ class Fleet:
         if member.health.state in (State.UP, State.TRIAL):
             return True
         models: Iterable[str | None] = backend.models or (None,)
-        return not all(self.scheduler_of(member).roster.group(model).members for model in models)
+        return not all(
+            self.scheduler_of(member).backend_set.group(model).members for model in models
+        )
 
     def bound(self, member: Member) -> float | None:
         """Its present load bound, among the backends of its first model; None while it is unfit."""
         backend, policy = member.backend, self.scheduler.policy
-        group = self.scheduler.roster.group(next(iter(member.cards or member.options.models), None))
+        group = self.scheduler.backend_set.group(
+            next(iter(member.cards or member.options.models), None)
+        )
         if backend not in group.members:
             return None
         return policy.bound(backend, policy.load_per_weight(group) * backend.weight)
 
-    def abandon(self, member: Member, scope: Scope) -> None:
+    def abandon(self, member: Member, scope: Scope, answer_ids: Sequence[str] = ()) -> None:
+        """`answer_ids` narrows `Scope.ABORTED` to the answers that an admin has named."""
         for listener in self.abandon_listeners:
-            listener(member.name, scope)
+            listener(member.name, scope, answer_ids)
 
     async def close(self) -> None:
         for task in self._followers.values():
@@ -186,11 +192,11 @@ class Fleet:
         member.options = options
         former = self.scheduler_of(member)
         if member.backend.is_prefiller == (options.role == PREFILL):
-            former.roster.remove([member.backend])
+            former.backend_set.remove([member.backend])
         else:
             former.remove([member.backend])
             self._cast(member)
-        self.scheduler_of(member).roster.add({member.backend: options.weight})
+        self.scheduler_of(member).backend_set.add({member.backend: options.weight})
         member.sync()
         self.scheduler_of(member).refresh()
 
@@ -226,7 +232,7 @@ class Fleet:
         member.sync()
 
     def _is_busy(self) -> bool:
-        everyone = self.scheduler.roster.group(None)
+        everyone = self.scheduler.backend_set.group(None)
         return everyone.load >= max(1, len(everyone.members))
 
     def _on_change(self, member: Member, earlier_models: Collection[str]) -> None:
@@ -237,8 +243,8 @@ class Fleet:
 
     def _on_sleep(self, member: Member) -> None:
         """What waits on a paused engine will be served in the end, so it moves only for a gain."""
-        has_peers = self.scheduler.roster.group(next(iter(member.cards or ()), None)).members
-        if not member.on_hold and (has_peers or member.health.state is State.ASLEEP):
+        has_peers = self.scheduler.backend_set.group(next(iter(member.cards or ()), None)).members
+        if not member.admin_paused and (has_peers or member.health.state is State.ASLEEP):
             self.abandon(member, Scope.WAITING)
 
 

@@ -25,7 +25,7 @@ nothing, and a 4xx only if a peer then serves the same request.
 
 from enum import Enum
 
-from lbproxy.routing.backend import Standing
+from lbproxy.scheduler.backend import Standing
 
 MISSES = 3
 STRIKES = 3

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable, Collection
 
 from lbproxy.fleet.health import Health, State
-from lbproxy.fleet.pages import Cards, EngineStats
 from lbproxy.fleet.sources.addresses import Options
-from lbproxy.routing.backend import Backend, Standing
+from lbproxy.scheduler.backend import Backend, Standing
 from lbproxy.upstream.endpoint import Endpoint
+from lbproxy.vllm.pages import Cards, EngineStats
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Member:
         self.drained = self.leaving = self.present_at_start = False
         self.has_served = self.is_refusing = False  # The latter: its latest answer was a 4xx.
         self.tells_pauses = True  # Until `/is_paused` turns out not to exist.
-        self.on_hold = False  # An admin has paused it, or put it to sleep, through the proxy.
+        self.admin_paused = False  # An admin has paused it, or put it to sleep, through the proxy.
         self.aborted_at = -1.0  # When an admin last had it abort requests.
         self.legs = 0  # Prompts that it computes for decoders.
         self.leases = 0  # Handles of a prefill backend for which it may still keep blocks.
@@ -45,7 +45,7 @@ class Member:
 
     @property
     def is_paused(self) -> bool:
-        return self.on_hold or self.health.state is State.PAUSED
+        return self.admin_paused or self.health.state is State.PAUSED
 
     @property
     def lacks_engine(self) -> bool:
@@ -55,7 +55,7 @@ class Member:
 
     def woke_since(self, moment: float) -> bool:
         """Whether an admin has ended its hold since, so that an answer from then is stale."""
-        return not self.on_hold and moment <= self.backend.held_until
+        return not self.admin_paused and moment <= self.backend.paused_until
 
     def sync(self) -> None:
         backend, health = self.backend, self.health
@@ -69,7 +69,9 @@ class Member:
         backend.standing = self._standing()
         listed = self.cards is not None or self.options.models
         backend.models = {*(self.cards or ()), *self.options.models} if listed else None
-        if self.on_hold and backend.models:  # A trainer unloads an adapter to load its next step.
+        if (
+            self.admin_paused and backend.models
+        ):  # A trainer unloads an adapter to load its next step.
             backend.models = {*backend.models, *earlier_models}
         # Reading a thousand lists takes 20 s, and the first few read must not get all the traffic.
         backend.presumed = self.present_at_start and self.models_status is None and not listed
@@ -84,7 +86,7 @@ class Member:
 
     def _standing(self) -> Standing:
         standing = self.health.standing
-        if self.drained or self.on_hold or self.lacks_engine or standing is Standing.OUT:
+        if self.drained or self.admin_paused or self.lacks_engine or standing is Standing.OUT:
             return Standing.OUT
         if self.leaving or (standing is Standing.TRIAL and self.backend.inflight):
             return Standing.RESERVE

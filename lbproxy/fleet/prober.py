@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from lbproxy.disagg.splitter import Splitter
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.pacer import Pacer
-from lbproxy.fleet.pages import EngineStats, parse_metrics, parse_models, ranks_warning
-from lbproxy.routing.split import Splitter
 from lbproxy.upstream.pool import Exhausted, Overrun, Page, Pool, Unreachable
+from lbproxy.vllm.pages import EngineStats, parse_metrics, parse_models, ranks_warning
 
 log = logging.getLogger(__name__)
 

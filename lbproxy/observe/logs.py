@@ -13,8 +13,8 @@ from functools import lru_cache
 
 import msgspec
 
-from lbproxy.core.contract import Record
-from lbproxy.routing.prompt import Prompt
+from lbproxy.dispatch.contract import RequestRecord
+from lbproxy.scheduler.prompt import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -86,10 +86,10 @@ class RequestLog:
 
     def __init__(self, log_format: str) -> None:
         self._format = _as_json if log_format == "json" else _as_text
-        self._unwritten: list[tuple[Prompt | None, Record]] = []
+        self._unwritten: list[tuple[Prompt | None, RequestRecord]] = []
         self._loop = asyncio.get_running_loop()
 
-    def write(self, prompt: Prompt | None, record: Record) -> None:
+    def write(self, prompt: Prompt | None, record: RequestRecord) -> None:
         if not self._unwritten:
             self._loop.call_later(FLUSH_SECONDS, self.flush)
         self._unwritten.append((prompt, record))
@@ -99,7 +99,7 @@ class RequestLog:
         STDERR.write("".join([self._format(now, *request) for request in requests]))
 
 
-def _as_text(now: str, prompt: Prompt | None, r: Record) -> str:
+def _as_text(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
     name = r.request_id if r.request_id.isalnum() else _quoted(r.request_id)
     line = (
         f"{now} INFO request id={name} route={r.route} "
@@ -127,7 +127,7 @@ def _as_text(now: str, prompt: Prompt | None, r: Record) -> str:
     return f"{line} error={r.error}\n" if r.error else line + "\n"
 
 
-def _as_json(now: str, prompt: Prompt | None, r: Record) -> str:
+def _as_json(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
     fields = {
         "time": now,
         "level": "info",

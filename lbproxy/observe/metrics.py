@@ -19,7 +19,7 @@ from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.member import Member
 from lbproxy.observe.logs import STDERR
 from lbproxy.observe.recorder import OTHER, Histogram, Recorder, Tally
-from lbproxy.routing.prompt import DEFAULT_TENANT
+from lbproxy.scheduler.prompt import DEFAULT_TENANT
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -107,7 +107,7 @@ def _backend_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
         return _family(f"backend_{name}", meaning, "backend", known)
 
     yield family("up", "1 if it takes requests.", fleet.is_up)
-    yield family("on_hold", "1 during a pause through /admin/fleet.", lambda m: m.on_hold)
+    yield family("on_hold", "1 during a pause through /admin/fleet.", lambda m: m.admin_paused)
     yield family("inflight", "Open requests from this replica.", lambda m: m.backend.inflight)
     yield family("load", "Open requests from all replicas.", lambda m: m.backend.load)
     yield family("bound", "The most it may hold and take another.", fleet.bound)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lbproxy.core.contract import Outcome, Record, Usage
+from lbproxy.dispatch.contract import Outcome, RequestRecord, Usage
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.observe.logs import RequestLog
 from lbproxy.observe.trace import TraceLog
-from lbproxy.routing.booking import Booking
-from lbproxy.routing.prompt import DEFAULT_TENANT, Prompt
+from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
+from lbproxy.scheduler.reservation import Reservation
 
 OTHER = "other"
 BILL_LINGER_SECONDS = 600  # After an unload: for its last streams to end, and be scraped.
@@ -92,20 +92,20 @@ class Recorder:
         known = model is not None and model in self._named
         return str(model) if known else OTHER, tenant if tenant in self.tenants else OTHER
 
-    def placed(self, prompt: Prompt, booking: Booking, after: Outcome | None) -> None:
-        self.decisions[booking.reason] += 1
-        self.queue_wait.observe(booking.waited)
-        self.ring_steps.observe(booking.ring_steps)
-        self.tallies[(booking.first_choice or booking.backend).name].first_choices += 1
-        tally = self.tallies[booking.backend.name]
+    def placed(self, prompt: Prompt, reservation: Reservation, after: Outcome | None) -> None:
+        self.decisions[reservation.reason] += 1
+        self.queue_wait.observe(reservation.waited)
+        self.ring_steps.observe(reservation.ring_steps)
+        self.tallies[(reservation.first_choice or reservation.backend).name].first_choices += 1
+        tally = self.tallies[reservation.backend.name]
         tally.final_choices += 1
         if prompt.blocks:
             tally.estimated_tokens += prompt.tokens
-            tally.predicted_hits += booking.cached_tokens
+            tally.predicted_hits += reservation.cached_tokens
         if after:
             self.retries[_SAME_CAUSE.get(after, after.value)] += 1
 
-    def finished(self, prompt: Prompt | None, record: Record) -> None:
+    def finished(self, prompt: Prompt | None, record: RequestRecord) -> None:
         model, tenant = self.labels(prompt.model, prompt.tenant) if prompt else (OTHER, OTHER)
         self.requests[record.route or OTHER, model, record.status] += 1
         if record.resumes:
@@ -137,7 +137,7 @@ class Recorder:
             output = (usage and usage.output) or 1
             self._trace.write(prompt, time.time() - record.duration, output)
 
-    def _was_aborted_on_request(self, record: Record) -> bool:
+    def _was_aborted_on_request(self, record: RequestRecord) -> bool:
         """A trainer's pauses must not raise the alert for broken answers."""
         member, now = self._members.get(record.backend or ""), asyncio.get_running_loop().time()
         return member is not None and member.aborted_at >= now - record.duration

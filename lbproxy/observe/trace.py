@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from lbproxy.routing.describe import hash_text
-from lbproxy.routing.prompt import Prompt
+from lbproxy.scheduler.prompt import Prompt
+from lbproxy.vllm.prompt_hash import hash_text
 
 log = logging.getLogger(__name__)
 

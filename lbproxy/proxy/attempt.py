@@ -3,41 +3,41 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from lbproxy.core.contract import CLIENT_ERRORS, Lease, Outcome, Ticket
-from lbproxy.proxy.answer import Answer, OnComment, no_answer
-from lbproxy.proxy.call import Call
-from lbproxy.proxy.prefill import prefilled
-from lbproxy.proxy.watch import Watch
-from lbproxy.routing.refusal import Refusal
+from lbproxy.disagg.prefill import prefilled
+from lbproxy.dispatch.contract import CLIENT_ERRORS, Lease, Outcome, Ticket
+from lbproxy.errors import ProxyError
+from lbproxy.proxy.stall_monitor import StallMonitor
+from lbproxy.proxy.upstream_request import UpstreamRequest
+from lbproxy.proxy.upstream_response import OnComment, UpstreamResponse, no_answer
 from lbproxy.upstream.pool import Pool
 
 _NOT_SENT = (Outcome.UNREACHABLE, Outcome.OVERRUN)
 
 
 class Forwarder:
-    def __init__(self, pool: Pool, watch: Watch) -> None:
+    def __init__(self, pool: Pool, watch: StallMonitor) -> None:
         self.pool, self._watch = pool, watch
 
     @asynccontextmanager
     async def attempt(
         self,
         ticket: Ticket,
-        call: Call,
+        call: UpstreamRequest,
         *,
-        adapt: Callable[[Lease], Awaitable[Call]] | None = None,
+        adapt: Callable[[Lease], Awaitable[UpstreamRequest]] | None = None,
         on_comment: OnComment | None = None,
-    ) -> AsyncIterator[Answer]:
+    ) -> AsyncIterator[UpstreamResponse]:
         """Try backends until one has an answer worth passing on, and hold its lease for the block.
 
         When the ticket allows no more tries, yield the last error that a backend gave, or else
-        raise `Refusal`. `adapt` makes what is sent, anew for each backend, once that is leased.
+        raise `ProxyError`. `adapt` makes what is sent, anew for each backend, once that is leased.
         `on_comment` hears of keep-alive comments that come before the first output.
         """
         record, last = ticket.record, None
         while True:
             try:
                 lease = await ticket.acquire(call.needs)
-            except Refusal:
+            except ProxyError:
                 if last is None:
                     raise
                 break
@@ -53,13 +53,13 @@ class Forwarder:
                 record.attempts += 1
                 if not (call.needs.resumes or sent.transfer):
                     record.uncached = lease.uncached
-                with Answer(lease, sent, origin, self._watch.answers) as answer:
+                with UpstreamResponse(lease, sent, origin, self._watch.answers) as answer:
                     await answer.start(on_comment)
                     if lease.outcome is Outcome.SERVED or lease.outcome is Outcome.PASSED:
                         yield answer
                         return
             if lease.outcome is Outcome.EXHAUSTED:
-                raise Refusal(503, "no_descriptors", "The proxy is out of connections.")
+                raise ProxyError(503, "no_descriptors", "The proxy is out of connections.")
             # A backend's own answer tells the client more than a later failure to get one.
             has_answer = last is not None and last.verdict is not None
             if answer.verdict or not (has_answer or lease.outcome in _NOT_SENT):

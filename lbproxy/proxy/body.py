@@ -5,7 +5,7 @@ from typing import Protocol, Self
 
 from aiohttp import HttpVersion11, web
 
-from lbproxy.routing.refusal import Refusal
+from lbproxy.errors import ProxyError
 
 MIN_BYTES_PER_SECOND = 8 << 10  # Past the timeout, a body must have arrived at least this fast.
 TENANT_SHARE = 7 / 8  # Of the room that the others leave, so that there is always some for them.
@@ -95,7 +95,9 @@ class Body:
 
     async def read(self, request: web.BaseRequest) -> None:
         if request.headers.get("transfer-encoding", "chunked").lower() != "chunked":
-            raise Refusal(501, "not_implemented", "The only transfer coding supported is chunked.")
+            raise ProxyError(
+                501, "not_implemented", "The only transfer coding supported is chunked."
+            )
         if request.content.is_eof():
             self.data = request.content.read_nowait()
             self._admit(len(self.data))
@@ -121,7 +123,7 @@ class Body:
                         self.data += await content.readany()
                 self._admit(len(self.data) - size)
         except TimeoutError:
-            raise Refusal(408, "body_timeout", "The body stopped arriving.") from None
+            raise ProxyError(408, "body_timeout", "The body stopped arriving.") from None
 
     def _admit(self, more: int) -> None:
         self._check(len(self.data), self.charge(more))
@@ -129,6 +131,8 @@ class Body:
     def _check(self, size: int, fits: bool) -> None:
         if size > (limit := self._buffer.max_body):
             message = f"The request body is larger than the limit of {limit} bytes."
-            raise Refusal(413, "body_too_large", message)
+            raise ProxyError(413, "body_too_large", message)
         if not fits:
-            raise Refusal(503, "buffer_full", "The proxy holds too many requests. Try again soon.")
+            raise ProxyError(
+                503, "buffer_full", "The proxy holds too many requests. Try again soon."
+            )

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from lbproxy.proxy.access import Access
 from lbproxy.proxy.cors import Cors
 from lbproxy.proxy.routes import Routes
 from lbproxy.settings import Settings
+from lbproxy.tenants.access import Access
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import json
 
-from lbproxy.routing.refusal import Refusal
+from lbproxy.errors import ProxyError
 
 _TYPES = {
     401: "authentication_error",
@@ -19,7 +19,7 @@ _PARAMS = {
 }
 
 
-def error_body(refusal: Refusal, path: str, **beside: object) -> bytes:
+def error_body(refusal: ProxyError, path: str, **beside: object) -> bytes:
     kind = _TYPES.get(
         refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error"
     )
@@ -31,7 +31,7 @@ def error_body(refusal: Refusal, path: str, **beside: object) -> bytes:
     return json.dumps({**beside, "error": error}).encode()
 
 
-def error_headers(refusal: Refusal) -> dict[str, str]:
+def error_headers(refusal: ProxyError) -> dict[str, str]:
     headers = {"Content-Type": "application/json"}
     if refusal.status in (429, 503):
         headers["Retry-After"] = "1"
@@ -40,7 +40,7 @@ def error_headers(refusal: Refusal) -> dict[str, str]:
     return headers | refusal.headers
 
 
-def error_event(refusal: Refusal, path: str) -> bytes:
+def error_event(refusal: ProxyError, path: str) -> bytes:
     name = b"event: error\n" if path.startswith(("/v1/messages", "/v1/responses")) else b""
     # The Responses API has the error at the top level, but its client looks for `error` as well.
     flat = {"type": "error", "code": refusal.code, "message": refusal.message, "param": None}

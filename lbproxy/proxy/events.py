@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from lbproxy.core.contract import Outcome, Usage
+from lbproxy.dispatch.contract import Outcome, Usage
 from lbproxy.proxy.routes import Api
 
 MAX_EVENT_BYTES = 64 << 20

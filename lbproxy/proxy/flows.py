@@ -1,18 +1,20 @@
 """The ways in which a call becomes the client's answer."""
 
-from lbproxy.core.contract import Ticket
+from lbproxy.dispatch.contract import Ticket
 from lbproxy.proxy.attempt import Forwarder
-from lbproxy.proxy.call import Call
-from lbproxy.proxy.reply import Reply
-from lbproxy.proxy.resume.ids import WithoutIds, ask_for_ids
-from lbproxy.proxy.resume.resumption import CUTS, Resumption, was_asked_for
-from lbproxy.proxy.resume.tape import Tape
+from lbproxy.proxy.client_response import ClientResponse
 from lbproxy.proxy.routes import Api
+from lbproxy.proxy.upstream_request import UpstreamRequest
+from lbproxy.resume.ids import WithoutIds, ask_for_ids
+from lbproxy.resume.resumption import CUTS, Resumption, was_asked_for
+from lbproxy.resume.tape import Tape
 
 _HAVE_IDS = (Api.CHAT, Api.COMPLETIONS)
 
 
-async def direct(forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply) -> None:
+async def direct(
+    forwarder: Forwarder, call: UpstreamRequest, ticket: Ticket, reply: ClientResponse
+) -> None:
     async with forwarder.attempt(ticket, call, on_comment=reply.pass_comments) as answer:
         call.body.drop()  # The request can no longer move, so a long stream need not keep it.
         await reply.pass_on(answer, reply)
@@ -21,7 +23,13 @@ async def direct(forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply)
 
 
 async def resumable(
-    forwarder: Forwarder, call: Call, ticket: Ticket, reply: Reply, tape: Tape, *, exact: bool
+    forwarder: Forwarder,
+    call: UpstreamRequest,
+    ticket: Ticket,
+    reply: ClientResponse,
+    tape: Tape,
+    *,
+    exact: bool,
 ) -> None:
     """A stream that goes on elsewhere if it is cut."""
     hides_ids = exact and call.route.api in _HAVE_IDS and ask_for_ids(call.body)

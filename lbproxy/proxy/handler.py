@@ -8,20 +8,20 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from lbproxy.core.contract import Core, PageRequest, Record, SecondsOnHold, Ticket
-from lbproxy.core.link import BEAT_SECONDS
+from lbproxy.dispatch.contract import Core, PageRequest, RequestRecord, SecondsPaused, Ticket
+from lbproxy.errors import ProxyError
 from lbproxy.proxy.attempt import Forwarder
 from lbproxy.proxy.body import Body, Buffer
-from lbproxy.proxy.call import Call, prompt_to_explain, read_fields
+from lbproxy.proxy.client_response import ClientResponse
 from lbproxy.proxy.config import Config
 from lbproxy.proxy.flows import direct, resumable
 from lbproxy.proxy.headers import request_id
-from lbproxy.proxy.reply import Reply
-from lbproxy.proxy.resume.tape import Backlog, Tape
 from lbproxy.proxy.routes import FORWARDED, RECORDED, Kind, Route
 from lbproxy.proxy.server import Server
-from lbproxy.proxy.terms import Terms
-from lbproxy.routing.refusal import Refusal
+from lbproxy.proxy.upstream_request import UpstreamRequest, prompt_to_explain, read_fields
+from lbproxy.resume.tape import Backlog, Tape
+from lbproxy.tenants.policy import TenantPolicy
+from lbproxy.workers.link import BEAT_SECONDS
 
 _SHUTTING_DOWN = (503, "shutting_down", "The proxy is shutting down.")
 
@@ -34,13 +34,13 @@ class Handler:
         self._backlog = Backlog(buffer)
         self.follow: Callable[[Ticket, web.BaseRequest], Ticket] | None = None
         """Wraps each ticket, if tracing is on."""
-        self._open: set[Reply] = set()
+        self._open: set[ClientResponse] = set()
         self._emptied = asyncio.Event()
         self._draining = self._closed = False
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        config, record = self.config, Record(request_id(request.headers), "other")
-        reply = Reply(request, record, config.settings)
+        config, record = self.config, RequestRecord(request_id(request.headers), "other")
+        reply = ClientResponse(request, record, config.settings)
         self._open.add(reply)
         self.server.idle.pop(request.protocol, None)
         try:
@@ -60,7 +60,7 @@ class Handler:
         return reply.response
 
     async def _serve(
-        self, request: web.BaseRequest, config: Config, ticket: Ticket, reply: Reply
+        self, request: web.BaseRequest, config: Config, ticket: Ticket, reply: ClientResponse
     ) -> None:
         if config.cors:
             reply.headers |= config.cors.headers(request)
@@ -73,7 +73,7 @@ class Handler:
             reply.excused = _all_of_it if route.kind is Kind.ADMIN_CHANGE else None
             return await self._show_page(request, config, route, reply)
         if self._closed:
-            raise Refusal(*_SHUTTING_DOWN)
+            raise ProxyError(*_SHUTTING_DOWN)
         with Body(self._buffer, config.access.tenant(request.headers)) as body:
             await body.read(request)
             call = await self._admit(request, config, route, body, reply)
@@ -91,16 +91,25 @@ class Handler:
             return await direct(self._forwarder, call, ticket, reply)
 
     async def _admit(
-        self, request: web.BaseRequest, config: Config, route: Route, body: Body, reply: Reply
-    ) -> Call:
+        self,
+        request: web.BaseRequest,
+        config: Config,
+        route: Route,
+        body: Body,
+        reply: ClientResponse,
+    ) -> UpstreamRequest:
         """The decoded fields end with this call, and not with the stream."""
         fields, record = await read_fields(request, body), reply.record
-        terms = Terms(request, route, body, reply, config, self._core) if config.has_terms else None
+        terms = (
+            TenantPolicy(request, route, body, reply, config, self._core)
+            if config.has_terms
+            else None
+        )
         if terms:
             await terms.impose(fields)
-        call = Call.of(request, route, body, fields, record.request_id, config)
+        call = UpstreamRequest.of(request, route, body, fields, record.request_id, config)
         if config.settings.request_timeout:
-            reply.excused = partial(self._seconds_on_hold, call.needs.prompt.model)
+            reply.excused = partial(self._seconds_paused, call.needs.prompt.model)
         record.billed = call.needs.uses_engine
         if route.kind is Kind.STORED:
             record.read_id = call.needs.stored_id
@@ -108,22 +117,22 @@ class Handler:
             await terms.charge(call.needs)
         return call
 
-    async def _seconds_on_hold(self, model: str | None, of_last: float) -> float:
+    async def _seconds_paused(self, model: str | None, of_last: float) -> float:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(BEAT_SECONDS):
-                return float(await self._core.ask(SecondsOnHold(model, of_last)))
+                return float(await self._core.ask(SecondsPaused(model, of_last)))
         return 0
 
     async def _show_page(
-        self, request: web.BaseRequest, config: Config, route: Route, reply: Reply
+        self, request: web.BaseRequest, config: Config, route: Route, reply: ClientResponse
     ) -> None:
         """Answer a route that no backend serves."""
         if route.kind is Kind.STATUS and not self._core.responsive:
-            raise Refusal(503, "core_silent", "The proxy's scheduler does not answer.")
+            raise ProxyError(503, "core_silent", "The proxy's scheduler does not answer.")
         if route.label == "/health":
             return reply.whole(200, [("Content-Type", "text/plain")], b"ok\n")
         if route.label == "/ready" and self._draining:
-            raise Refusal(*_SHUTTING_DOWN)
+            raise ProxyError(*_SHUTTING_DOWN)
         asked = PageRequest(route.label, unquote(request.rel_url.raw_path))
         with Body(self._buffer, "") as body:
             if route.kind is Kind.MODELS:
@@ -139,8 +148,8 @@ class Handler:
             page = await self._core.page(asked)
         return reply.whole(page.status, [*page.headers.items()], page.body)
 
-    def _record_malformed(self, refusal: Refusal) -> None:
-        self._core.ticket(Record("-", "other", refusal.status, refusal.code)).close()
+    def _record_malformed(self, refusal: ProxyError) -> None:
+        self._core.ticket(RequestRecord("-", "other", refusal.status, refusal.code)).close()
 
     async def drain(self, notice: float, timeout: float) -> None:
         """Fail `/ready`, serve on for `notice` seconds, then wait for the open requests.

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from lbproxy.core.control import ROUTES as CONTROL_ROUTES
-from lbproxy.routing.refusal import Refusal
+from lbproxy.admin.fleet_controller import ROUTES as CONTROL_ROUTES
+from lbproxy.errors import ProxyError
 
 
 class Kind(Enum):
@@ -90,10 +90,10 @@ class Routes:
     def find(self, request: web.BaseRequest, reply_headers: dict[str, str]) -> Route:
         route = self._fixed.get(request.raw_path) or self._find_by_path(request.rel_url.raw_path)
         if route is None:
-            raise Refusal(404, "not_found", "There is no such route.")
+            raise ProxyError(404, "not_found", "There is no such route.")
         if request.method not in route.methods:
             reply_headers["Allow"] = ", ".join(route.methods)
-            raise Refusal(405, "method_not_allowed", f"Use {route.methods[0]} on this route.")
+            raise ProxyError(405, "method_not_allowed", f"Use {route.methods[0]} on this route.")
         return route
 
     def warning(self) -> str | None:

@@ -13,8 +13,8 @@ from aiohttp.http_exceptions import LineTooLong
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from lbproxy.background import keep_running
+from lbproxy.errors import ProxyError
 from lbproxy.proxy.errors import error_body
-from lbproxy.routing.refusal import Refusal
 
 BACKLOG = 8192
 MAX_HEAD_BYTES = 64 << 10
@@ -48,7 +48,7 @@ class Server(web.Server):
     def __init__(
         self,
         handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
-        on_malformed: Callable[[Refusal], None],
+        on_malformed: Callable[[ProxyError], None],
         idle_timeout: float,
     ) -> None:
         super().__init__(handler, handler_cancellation=True)
@@ -167,7 +167,7 @@ class ClientConnection(web.RequestHandler):
         else:
             self._overhead += len(data) - (body.total_bytes - size)
             if self._overhead > MAX_FRAMING_BYTES:
-                body.set_exception(Refusal(*_TOO_MANY_CHUNKS))
+                body.set_exception(ProxyError(*_TOO_MANY_CHUNKS))
                 self.discards = True
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -188,10 +188,10 @@ class ClientConnection(web.RequestHandler):
         body = error_body(refusal, "")
         return Farewell(status=refusal.status, body=body, content_type="application/json")
 
-    def _refusal(self, error: BaseException | None) -> Refusal:
+    def _refusal(self, error: BaseException | None) -> ProxyError:
         if self.discards or isinstance(error, LineTooLong) or "Too many headers" in str(error):
-            return Refusal(431, "head_too_large", "The request's headers are too large.")
-        return Refusal(400, "bad_request", "The request is not valid HTTP/1.1.")
+            return ProxyError(431, "head_too_large", "The request's headers are too large.")
+        return ProxyError(400, "bad_request", "The request is not valid HTTP/1.1.")
 
 
 class Farewell(web.Response):

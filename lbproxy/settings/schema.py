@@ -16,10 +16,10 @@ from pydantic import (
 )
 
 from lbproxy.fleet.sources.addresses import Source
-from lbproxy.routing.order import ORDERS
-from lbproxy.routing.policy import Policy
-from lbproxy.routing.prompt import DEFAULT_TENANT
-from lbproxy.routing.strategies import ADAPTIVE_LOAD_SLACK, CACHE_BLIND, STRATEGIES
+from lbproxy.scheduler.placement.strategies import ADAPTIVE_LOAD_SLACK, CACHE_BLIND, STRATEGIES
+from lbproxy.scheduler.policy import Policy
+from lbproxy.scheduler.prompt import DEFAULT_TENANT
+from lbproxy.scheduler.queue.order import ORDERS
 from lbproxy.settings import values
 from lbproxy.settings.aliases import Shares, read_aliases
 from lbproxy.settings.tenants import Tenant, read_tenants

@@ -13,7 +13,7 @@ from lbproxy.fleet.sources.addresses import (
     read_backend_file,
     split_list,
 )
-from lbproxy.routing.plugins import load_class
+from lbproxy.scheduler.plugins import load_class
 from lbproxy.textfile import read_text
 
 _QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")

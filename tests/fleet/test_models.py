@@ -1,7 +1,7 @@
 import asyncio
 import json
 
-from lbproxy.fleet.pages import EngineStats, parse_metrics
+from lbproxy.vllm.pages import EngineStats, parse_metrics
 from tests.support.backend import FIXTURES, fail
 from tests.support.lab import chat, until
 

@@ -8,8 +8,8 @@ from functools import partial
 import msgspec
 import pytest
 
-from lbproxy.commands.check import _try_redis
-from lbproxy.core.replicas import connect
+from lbproxy.replicas import connect
+from lbproxy.tools.check.command import _try_redis
 from tests.support.agents import Agents, small_server
 from tests.support.backend import answer, hold
 from tests.support.engine import engines, fleet

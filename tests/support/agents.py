@@ -5,9 +5,9 @@ import contextlib
 from collections import Counter
 from itertools import count
 
-from lbproxy.sim.engine import EngineSpec
-from lbproxy.sim.server import MODEL, Condition, SimulatedServer
-from tests.routing.harness import text
+from lbproxy.tools.simulate.engine import EngineSpec
+from lbproxy.tools.simulate.server import MODEL, Condition, SimulatedServer
+from tests.scheduler.harness import text
 
 
 def turn(name, number=0, **fields):

@@ -11,7 +11,8 @@ import sys
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from lbproxy.app import LocalCore, Relay
+from lbproxy.app import Relay
+from lbproxy.core import LocalCore
 from lbproxy.proxy.server import listen
 from lbproxy.settings import Settings
 from tests.support.backend import Backend

@@ -9,7 +9,7 @@ ADMIN = {"Authorization": "Bearer key"}
 
 @pytest.fixture(autouse=True)
 def steps_end_on_demand(monkeypatch):
-    monkeypatch.setattr("lbproxy.observe.history.STEP_SECONDS", 3600)
+    monkeypatch.setattr("lbproxy.admin.status.history.STEP_SECONDS", 3600)
 
 
 async def status_of(proxy):

@@ -1,0 +1,1 @@
+"""The admin API, fleet commands and the dashboard."""

@@ -1,0 +1,1 @@
+"""The data behind `/admin/status` and the dashboard."""

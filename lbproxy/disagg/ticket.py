@@ -1,0 +1,230 @@
+"""The ticket of a fleet with roles: it may add a prefill leg to each decoder's lease.
+
+    What happens                                 What follows
+    A prefill backend fails or is busy           another one, else the decoder alone
+    It refuses the request, or has no handle     the decoder alone, which has the last word
+    The decoder cannot be reached                another one, with the same handle
+    It fails with the handle, before any output  the request starts over, unsplit and at no cost
+    It refuses with the handle                   as for any request, with a new leg if it moves
+
+A failed transfer counts against the prefill backend, once the same decoder has served without it.
+"""
+
+import asyncio
+from typing import NamedTuple
+
+from lbproxy.disagg.pinned_blocks import PinnedBlocks, is_absent
+from lbproxy.disagg.splitter import Verdict
+from lbproxy.dispatch.contract import (
+    MAX_HANDLE_AGE,
+    Lease,
+    Needs,
+    Outcome,
+    RequestRecord,
+    Ticket,
+    Usage,
+)
+from lbproxy.dispatch.failures import Failures
+from lbproxy.dispatch.tickets import Dispatcher, LocalTicket
+from lbproxy.errors import ProxyError, no_backend
+from lbproxy.fleet.member import Member
+from lbproxy.scheduler.backend import Backend
+from lbproxy.scheduler.reservation import Reservation
+
+MAX_FAILED_LEGS = 2  # Of those that were sent: the prompt itself may be what kills them.
+_NOT_SENT = (Outcome.UNREACHABLE, Outcome.OVERRUN, Outcome.EXHAUSTED)
+_LIKE_A_FAILED_TRANSFER = (Outcome.ERROR, Outcome.UNCLEAR, Outcome.DROPPED, Outcome.STALLED)
+_MEDDLES = (
+    "This fleet splits prefill from decode, so it takes no `kv_transfer_params` from callers, "
+    "no JSON body that it cannot read, and no `vllm_xargs` in a form."
+)
+
+
+class _Leg(NamedTuple):
+    number: int
+    source: Member
+    reservation: Reservation
+    needs: Needs
+
+
+class SplitTicket(LocalTicket):
+    def __init__(self, dispatcher: Dispatcher, record: RequestRecord, leases: PinnedBlocks) -> None:
+        super().__init__(dispatcher, record)
+        self._fleet, self._splitter = dispatcher.fleet, dispatcher.fleet.splitter
+        self._pins = leases
+        self._verdict: Verdict | None = None
+        self._offered: tuple[Member, Reservation] | None = (
+            None  # The decoder that may get a transfer.
+        )
+        self._leg: _Leg | None = None  # While it computes.
+        self._kept: _Leg | None = None  # Once it has given its handle, until that is settled.
+        self._kept_at = 0.0
+        self._leg_failures = Failures(self._fleet, dispatcher.budget)
+        self._barred: set[Backend] = set()
+        self._legs_left = MAX_FAILED_LEGS
+        self._suspect: tuple[Member, Member] | None = None  # The two ends of a failed transfer.
+        self._lost: set[Member] = set()  # They may have died, which a probe has yet to show.
+
+    async def acquire(self, needs: Needs) -> Lease:
+        if needs.is_leg:
+            return self._lease_leg(needs)
+        if needs.names_transfer:
+            raise ProxyError(400, "own_transfer", _MEDDLES)
+        try:
+            return await super().acquire(needs)
+        except ProxyError as refusal:
+            if refusal.code != "no_backend" or needs.stored_id:
+                raise
+            await asyncio.shield(asyncio.gather(*map(self._fleet.prober.probe_soon, self._lost)))
+            if self._splitter.scheduler_for(needs.prompt.model) is self._scheduler:
+                raise
+        return await super().acquire(needs)  # Its pool is gone, and the other takes over.
+
+    def first_token(self, lease: int) -> None:
+        if lease in self._leases:  # A leg's reply counts only once it has been read.
+            super().first_token(lease)
+
+    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None:
+        if self._leg and self._leg.number == lease:
+            return self._end_leg(self._leg, outcome)
+        member, reservation, _ = self._leases[lease]
+        if outcome in (Outcome.DROPPED, Outcome.CUT, Outcome.ERROR):
+            self._lost.add(member)
+        if self._kept and self._offered == (member, reservation):
+            if outcome in _LIKE_A_FAILED_TRANSFER:
+                self._excuse(member, self._kept.source)
+                outcome = Outcome.PASSED
+            elif outcome not in (*_NOT_SENT, Outcome.SERVED, Outcome.LEFT):
+                self._pins.lapse(self._let_go(Verdict.ABANDONED))
+        return super().release(lease, outcome, usage)
+
+    def close(self) -> None:
+        if self._leg:
+            self._end_leg(self._leg, Outcome.LEFT)
+        handle, self.record.handle = self.record.handle, None
+        if self._kept and self._offered and handle:
+            credentials = self._kept.needs.credentials
+            self._pins.free(self._let_go(Verdict.ABANDONED), handle, self._offered[0], credentials)
+        elif self._kept:
+            self._pins.lapse(self._let_go(Verdict.ABANDONED))
+        self._leg_failures.settle(served=False)
+        if self._verdict:
+            self._splitter.outcomes[self._verdict] += 1
+        super().close()
+
+    def _lease(self, reservation: Reservation, needs: Needs) -> Lease:
+        lease, prompt = super()._lease(reservation, needs), needs.prompt
+        if needs.resumes or not prompt.blocks:
+            return lease
+        is_late = (
+            reservation.granted_at - self._kept_at > MAX_HANDLE_AGE / 2
+        )  # Connecting takes time.
+        if self._kept and (is_late or reservation.backend.is_prefiller):
+            self._legs_left = 0
+            self._pins.lapse(self._let_go(Verdict.UNAVAILABLE))
+        if reservation.backend.is_prefiller:
+            self._verdict = self._verdict or Verdict.UNAVAILABLE
+        elif self._kept:
+            lease.splits = True
+            self._splitter.decoders.placer.skip_prefill(reservation)
+        elif not self._legs_left:
+            pass
+        elif not self._splitter.is_long(prompt, reservation):
+            self._verdict = Verdict.SHORT
+        elif not self._splitter.prefillers.backend_set.group(prompt.model).members:
+            self._verdict = Verdict.UNAVAILABLE
+        else:
+            self._verdict, lease.splits = Verdict.UNSUPPORTED, needs.splittable
+        if lease.splits:
+            self._offered = self._leases[lease.number][:2]
+        return lease
+
+    def _served(self, member: Member, needs: Needs) -> None:
+        super()._served(member, needs)
+        if self._kept and self._offered and self._offered[0] is member:
+            source = self._let_go(Verdict.SPLIT)
+            self._pins.pulled(source)
+            source.health.served()
+            source.health.finished()
+            source.sync()
+        if self._suspect and self._suspect[1] is member:
+            source, now = self._suspect[0], self._dispatcher.loop.time()
+            source.health.doubt(self)
+            source.health.settle(self, True, now, "decoders cannot pull its blocks")
+            source.sync()
+        self._suspect = None
+        self._leg_failures.settle(served=True)
+
+    def _lease_leg(self, needs: Needs) -> Lease:
+        # Over a worker's link, this may come after the decoder's release.
+        if not (self._offered and self._legs_left) or self._kept or self._offered[1].released:
+            raise no_backend()
+        barred = self._barred | self._pins.resting
+        reservation = self._splitter.book(needs.prompt, self._offered[1], barred)
+        if isinstance(reservation, Verdict):
+            self._verdict = Verdict.PREFILL_FAILED if self._barred else reservation
+            raise no_backend()
+        source = self._fleet.by_name[reservation.backend.name]
+        self._issued += 1
+        source.legs += 1
+        self._leg = _Leg(self._issued, source, reservation, needs)
+        for observer in self._dispatcher.observers:
+            observer.placed(needs.prompt, reservation, None)
+        uncached = reservation.tokens - reservation.cached_tokens
+        return Lease(self, self._issued, source.endpoint, reservation.reason, uncached)
+
+    def _end_leg(self, leg: _Leg, outcome: Outcome) -> None:
+        assert self._offered is not None
+        self._leg, (_, source, reservation, needs) = None, leg
+        source.legs -= 1
+        now, has_handle = self._dispatcher.loop.time(), outcome is Outcome.SERVED
+        self._splitter.arrived(self._offered[1], prefilled=has_handle)
+        if has_handle:  # It stays open on the backend, which must not be stopped yet.
+            self._kept, self._kept_at, source.last_token = leg, now, now
+            source.has_served, source.is_refusing = True, False
+            reservation.first_token()
+            return self._pins.begin(source)
+        if outcome is Outcome.PASSED:
+            self._verdict, self._legs_left, source.last_token = Verdict.NO_HANDLE, 0, now
+            self._pins.note_no_handle(source)
+        elif outcome is Outcome.LEFT:
+            self._verdict, self._legs_left = Verdict.ABANDONED, 0
+        elif source.admin_paused:
+            self._verdict, self._legs_left, reservation.prefilled = Verdict.UNAVAILABLE, 0, False
+        else:
+            self._verdict, reservation.prefilled = Verdict.PREFILL_FAILED, False
+            self._barred.add(source.backend)
+            self._legs_left -= outcome not in _NOT_SENT
+            if outcome is Outcome.REFUSED or outcome is Outcome.TOO_LONG:
+                self._legs_left = 0
+            elif outcome is Outcome.STALLED:  # It may only be slower than we thought.
+                source.backend.prefill.learn(reservation.ahead, now - reservation.granted_at)
+            self._dispatcher.progress.failures[source.name, outcome] += 1
+            self._leg_failures.add(source, outcome, needs, reservation.granted_at)
+        reservation.release()
+        return source.sync()
+
+    def _excuse(self, decoder: Member, source: Member) -> None:
+        self._suspect, self._legs_left = None if is_absent(decoder) else (source, decoder), 0
+        self._pins.lapse(self._let_go(Verdict.TRANSFER_FAILED))
+        for member in (source, decoder):
+            self._fleet.prober.probe_soon(member)
+
+    def _let_go(self, verdict: Verdict) -> Member:
+        assert self._kept is not None
+        (_, source, reservation, _), self._kept, self._verdict = self._kept, None, verdict
+        reservation.release()
+        source.sync()
+        return source
+
+
+class Splits:
+    """Issues every ticket, so that a fleet without roles pays for none of this."""
+
+    def __init__(self, dispatcher: Dispatcher, stall_timeout: float) -> None:
+        self._dispatcher, self.leases = dispatcher, PinnedBlocks(dispatcher, stall_timeout)
+
+    def ticket(self, record: RequestRecord) -> Ticket:
+        if self._dispatcher.fleet.has_roles:
+            return SplitTicket(self._dispatcher, record, self.leases)
+        return LocalTicket(self._dispatcher, record)

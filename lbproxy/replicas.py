@@ -1,0 +1,206 @@
+"""Tells other replicas our load and our `Journal` through Redis, and takes in theirs.
+
+It is all publish and subscribe, in the background: Redis stores nothing and no request waits for
+it. Each update carries the sender's whole load, so a lost one is made good by the next.
+"""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+import uuid
+from collections import deque
+from typing import Annotated
+
+import msgspec
+from redis import VERSION, ResponseError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from lbproxy.admin.fleet_controller import FleetController
+from lbproxy.fleet.commands import FleetCommand
+from lbproxy.fleet.fleet import Fleet
+from lbproxy.scheduler.backend import Backend
+from lbproxy.scheduler.journal import Count, End, Journal, Placement
+from lbproxy.scheduler.peer import Peer
+from lbproxy.tenants.limits import Limits
+
+log = logging.getLogger(__name__)
+
+CHANNEL = "lbproxy:1"  # Replicas that would not understand each other use different channels.
+MIN_GAP = 0.005  # Between updates; longer for a large fleet, whose updates cost more.
+GAP_PER_BACKEND = 0.000_05
+POLL_SECONDS = 0.02
+HEARTBEAT_SECONDS = 0.5
+EXPIRY_SECONDS = 2.0
+RECONNECT_SECONDS = 0.5
+MAX_UNSENT_ORDERS = 10_000
+
+_Tokens = Annotated[int, msgspec.Meta(gt=-(2**40), lt=2**40)]
+Loads = dict[str, tuple[Count, Count]]
+"""Open requests and pending tokens, by backend name."""
+
+
+class Update(msgspec.Struct):
+    replica: str
+    loads: Loads
+    placements: list[Placement]
+    ends: list[End] = []
+    still_open: list[int] | None = None
+    """Now and then, the numbers of all its requests, in case news of an end was lost."""
+    charges: dict[str, tuple[Count, _Tokens]] = {}
+    """Requests and tokens, by tenant, since its last update."""
+    orders: list[FleetCommand] = []
+    has_joined: bool = False
+    """It has just connected, and may have missed orders."""
+
+
+class _Heard(msgspec.Struct):
+    peer: Peer
+    at: float = 0
+    loads: Loads = {}
+
+
+def connect(url: str) -> tuple[Redis, str]:
+    """Return a client, and the deployment's channel."""
+    redis = Redis.from_url(
+        url,
+        socket_timeout=EXPIRY_SECONDS,
+        socket_connect_timeout=EXPIRY_SECONDS,
+        retry=Retry(NoBackoff(), 0),
+    )
+    options = redis.connection_pool.connection_kwargs
+    if url.startswith("rediss:"):
+        options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
+        if "ssl_ca_certs" in options and VERSION >= (7,):  # A plain private CA does not pass it.
+            options["ssl_exclude_verify_flags"] = [ssl.VERIFY_X509_STRICT]
+    # The database number keeps deployments apart. Channels ignore it, and a cluster has only 0.
+    return redis, f"{CHANNEL}:{options.pop('db', 0)}"
+
+
+async def one_way_warning(redis: Redis) -> str | None:
+    with contextlib.suppress(ResponseError):  # A managed Redis may forbid INFO.
+        info = await redis.info()
+        if info.get("role") == "slave" and not info.get("cluster_enabled"):
+            return "Redis is a read replica, which passes nothing on to its primary. Name that."
+    return None
+
+
+class Replicas:
+    def __init__(self, url: str, fleet: Fleet, limits: Limits, control: FleetController) -> None:
+        self._url, self._fleet, self._limits, self._control = url, fleet, limits, control
+        self._id = uuid.uuid4().hex
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Event()
+        self._peers: dict[str, _Heard] = {}
+        self._journal = fleet.scheduler.placer.journal = Journal(self._news.set)
+        fleet.splitter.prefillers.placer.journal = self._journal
+        self._connected: bool | None = None
+        self._orders: deque[FleetCommand] = deque(maxlen=MAX_UNSENT_ORDERS)
+        control.listeners.append(self._share)
+        fleet.scheduler.peers = 0
+
+    def _share(self, *orders: FleetCommand) -> None:
+        self._orders += orders
+        self._news.set()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._exchange()
+            except* Exception as errors:  # A bad option in the URL shows only here, as a TypeError.
+                if self._connected is not False:
+                    cause = str(errors.exceptions[0]) or "it does not answer"
+                    log.warning("Redis is unavailable; this replica carries on alone: %s", cause)
+                self._connected = False
+            self._expire_peers()
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _exchange(self) -> None:
+        redis, channel = connect(self._url)
+        async with redis, redis.pubsub() as subscription, asyncio.TaskGroup() as tasks:
+            await subscription.subscribe(channel)
+            if warning := await one_way_warning(redis):
+                log.warning(warning)
+            tasks.create_task(self._publish(redis, channel))
+            while True:
+                # Our own heartbeat comes back, so silence means a dead connection.
+                if (message := await subscription.get_message(timeout=EXPIRY_SECONDS)) is None:
+                    raise TimeoutError
+                if message["type"] == "message":
+                    self._receive(message["data"])
+
+    async def _publish(self, redis: Redis, channel: str) -> None:
+        sent, heartbeat_at = None, 0.0
+        # What happened while we were alone is stale, but for the orders that still stand.
+        self._limits.unshared = {}
+        self._orders.clear()
+        self._share(*self._control.orders.kept.values())
+        while True:
+            self._news.clear()
+            backends = [member.backend for member in self._fleet.members.values()]
+            loads = {b.name: (b.inflight, b.pending) for b in backends if b.inflight}
+            update = Update(self._id, loads, *self._journal.take())
+            if self._loop.time() - heartbeat_at >= HEARTBEAT_SECONDS:
+                update.still_open, heartbeat_at = self._journal.open_numbers(), self._loop.time()
+            update.charges, self._limits.unshared = self._limits.unshared, {}
+            update.orders, update.has_joined = list(self._orders), sent is None
+            self._orders.clear()
+            has_news = update.placements or update.ends or update.charges or update.orders
+            if loads != sent or has_news or update.still_open is not None:
+                sent = loads
+                await redis.publish(channel, msgspec.msgpack.encode(update))
+            await asyncio.sleep(MIN_GAP + GAP_PER_BACKEND * len(backends))
+            # A first token changes the load with no news of it.
+            waiting = any(pending for _, pending in loads.values())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS if waiting else HEARTBEAT_SECONDS):
+                    await self._news.wait()
+
+    def _receive(self, data: bytes) -> None:
+        if not self._connected:
+            self._connected = True
+            log.info("Sharing load and placements through Redis")
+        self._expire_peers()
+        try:
+            update = msgspec.msgpack.decode(data, type=Update)
+        except ValueError:
+            return
+        if update.replica == self._id:
+            return
+        if update.has_joined:
+            self._share(*self._control.orders.kept.values())
+        for order in update.orders:
+            self._control.hear(order)
+        for tenant, (requests, tokens) in update.charges.items():
+            self._limits.charge(tenant, requests, tokens, by_peer=True)
+        if (heard := self._peers.get(update.replica)) is None:
+            heard = self._peers[update.replica] = _Heard(Peer(self._fleet.splitter, self._find))
+        changed = heard.loads | update.loads
+        heard.at, heard.loads = self._loop.time(), update.loads
+        self._apply(changed)
+        heard.peer.hear(update.placements, update.ends)
+        if update.still_open is not None:
+            heard.peer.keep_only(update.still_open)
+
+    def _find(self, name: str) -> Backend | None:
+        member = self._fleet.by_name.get(name)
+        return member.backend if member else None
+
+    def _expire_peers(self) -> None:
+        for replica, heard in list(self._peers.items()):
+            if self._loop.time() - heard.at > EXPIRY_SECONDS:
+                del self._peers[replica]
+                self._apply(heard.loads)
+                heard.peer.keep_only(())
+
+    def _apply(self, changed: Loads) -> None:
+        self._fleet.scheduler.peers = len(self._peers)
+        for name in changed:
+            if member := self._fleet.by_name.get(name):
+                requests = tokens = 0
+                for heard in self._peers.values():
+                    if load := heard.loads.get(name):
+                        requests, tokens = requests + load[0], tokens + load[1]
+                self._fleet.scheduler.set_peer_load(member.backend, requests, tokens)

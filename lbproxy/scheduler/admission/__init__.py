@@ -1,0 +1,1 @@
+"""Makes conversations wait while the caches cannot keep them all."""

@@ -1,0 +1,361 @@
+"""Lets conversations take turns in caches that cannot hold them all. See docs/working-set.md.
+
+Nothing here acts until a cache overflows. Then:
+
+- A resident, whose conversation is in a backend's working set, goes there at once. So does a
+  short prompt, anywhere.
+- Any other request needs room in a working set, and waits for it in line. Only a backend
+  with nothing to do takes it without.
+- A resident gives up its place, between two turns, if the cache is overfull or if the place is
+  claimed: by a better priority, or by a request that has waited long enough.
+"""
+
+import heapq
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from math import inf, sqrt
+from statistics import fmean
+from typing import NamedTuple
+
+from lbproxy.scheduler.admission.cache import FILL
+from lbproxy.scheduler.backend import Backend, Group
+from lbproxy.scheduler.clock import Clock, Timer
+from lbproxy.scheduler.placement.candidates import Candidates, Choice
+from lbproxy.scheduler.placement.index import Match
+from lbproxy.scheduler.placement.placer import Placer
+from lbproxy.scheduler.policy import Policy
+from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.queue.fair_queue import ModelQueue, Queue, Reach, Waiter
+from lbproxy.scheduler.queue.order import QueueOrder
+
+PATIENCE = 4  # In times to prefill a whole cache, when as many tokens wait as the caches hold.
+MIN_TURNS = 4  # That a resident gets for its prefill, before an equal may claim its place.
+OVERFULL_FOR_THE_URGENT = 1.1  # Until then, residents of a worse priority are left to make room.
+LOOKS_PER_PAUSE = 16
+MIN_LOOK_SECONDS, MAX_LOOK_SECONDS = 0.01, 1.0
+FRONT_PER_BACKEND, MAX_FRONT = 4, 256
+MAX_PLACES_KEPT = 10_000
+
+
+class _Claim(NamedTuple):
+    tokens: int
+    priority: int
+    overdue: bool
+
+
+class _Want(NamedTuple):
+    tokens: int
+    """That the request would add to the working set."""
+    barred: Collection[Backend]
+
+
+class Demand(NamedTuple):
+    """A model's need for its backends' caches, that of other replicas' requests included."""
+
+    working_set: int
+    """Tokens of live conversations: resident, or waiting. Models that share backends share it."""
+    capacity: int
+    waiting: list[Waiter]
+    """This replica's requests for the model, the oldest first."""
+
+    @property
+    def ratio(self) -> float:
+        return self.working_set / (self.capacity or 1)
+
+
+Send = Callable[[Waiter, Collection[Backend], Backend | None], None]
+"""Takes a request whose wait is over, the backends barred to it, and the one that has room."""
+
+
+class Admission:
+    def __init__(
+        self,
+        policy: Policy,
+        placer: Placer,
+        clock: Clock,
+        order: QueueOrder,
+        tenant_weights: Mapping[str, float],
+        send: Send,
+    ) -> None:
+        self.queue = Queue(policy.max_queue, policy.max_cache_wait_bytes, tenant_weights)
+        """Has a line for each set of backends, whatever the model."""
+        self.waiters: dict[Waiter, _Want] = {}
+        self.overflowing: set[Backend] = set()
+        self.enabled = policy.max_cache_wait > 0
+        """Once it is cleared, all who wait are sent. Working sets are counted either way."""
+        self._policy, self._placer, self._clock, self._order = policy, placer, clock, order
+        self._working_set, self._send = placer.working_set, send
+        self._waiting_tokens: defaultdict[Reach, int] = defaultdict(int)
+        self._claims: dict[Backend, list[_Claim]] = {}
+        self._first_asked: OrderedDict[tuple[str, int], float] = OrderedDict()
+        self._entering: dict[Reach, Waiter] = {}  # Admitted, but in the queue for a free backend.
+        self._timer: Timer | None = None
+
+    def review(self, backend: Backend) -> None:
+        """Call after its cache has had a reading."""
+        backend.cache.overflows &= self.enabled
+        (self.overflowing.add if backend.cache.overflows else self.overflowing.discard)(backend)
+
+    def governs(self, group: Group) -> bool:
+        return self.enabled and not group.members.keys().isdisjoint(self.overflowing)
+
+    def obstacle(self, prompt: Prompt, group: Group) -> str | None:
+        """Why a new request has to wait, if it has to. Changes nothing."""
+        if not self._concerns(prompt, group):
+            return None
+        self._working_set.expire()
+        match = self._placer.index.match(prompt)
+        if home := self._home(prompt, match, group.members):
+            return self._reason_to_yield(prompt, match, home) if home.load else None
+        if any(_overlaps(reach, group) for reach in self.queue.lines):
+            return "other conversations are waiting for room in a cache"
+        backend = self._best_place(prompt, match, group.members)
+        if self._fits(prompt, match, backend) or not backend.load:
+            return None
+        return "no cache has room for its conversation"
+
+    def choose(self, prompt: Prompt, candidates: Candidates) -> Choice | None:
+        """Where an admitted request goes. None leaves it to the strategy."""
+        if not self._concerns(prompt, candidates.group):
+            return None
+        match, backends = candidates.match, candidates.backends
+        if home := self._home(prompt, match, backends):
+            return Choice(home, "cache") if candidates.within_bound(home) else None
+        return Choice(self._best_place(prompt, match, backends), "room")
+
+    def hold(self, waiter: Waiter, barred: Collection[Backend] = ()) -> None:
+        prompt, working_set = waiter.prompt, self._working_set
+        match = self._placer.index.match(prompt)
+        if before := working_set.previous(match):
+            working_set.note_return(before)
+            working_set.dismiss(before)
+        # A client that gave up and asks again goes on from where it was.
+        now, limit = waiter.since, self._policy.max_cache_wait
+        since = self._first_asked.pop(key := _identity(prompt), now)
+        waiter.asked_at = self._first_asked[key] = since if now - since < 2 * limit else now
+        if len(self._first_asked) > MAX_PLACES_KEPT + self.queue.count:
+            self._first_asked.popitem(last=False)
+        lingering = before.own if before and before.run else 0
+        need = max(1, prompt.tokens - match.live_tokens() + lingering)
+        self.waiters[waiter] = _Want(need, barred)
+        reach = _reach(self._group_of(waiter))
+        self.queue.add(waiter, reach, self._order.place(prompt, need, waiter.asked_at))
+        self._waiting_tokens[reach] += need
+        if not waiter.is_remote:
+            remaining = max(0.0, waiter.asked_at + limit - now)
+            waiter.deadline = self._clock.call_later(remaining, partial(self._admit, waiter))
+            if self._placer.journal:
+                self._placer.journal.began(waiter, prompt, None)
+        self._look_soon()
+
+    def hold_remote(self, prompt: Prompt) -> Waiter:
+        """Keep a place in the line for another replica's request."""
+        waiter = Waiter(prompt, lambda _: None, self._clock.time())
+        waiter.is_remote = True
+        self.hold(waiter)
+        return waiter
+
+    def remove(self, waiter: Waiter, *, served: bool) -> None:
+        assert waiter.lane is not None
+        reach = waiter.lane.line.reach
+        self.queue.remove(waiter, served=served)
+        self._waiting_tokens[reach] -= self.waiters.pop(waiter).tokens
+        if reach not in self.queue.lines:
+            del self._waiting_tokens[reach]
+            self._entering.pop(reach, None)
+        if not self.waiters:
+            self._claims.clear()
+        if served:
+            self._first_asked.pop(_identity(waiter.prompt), None)
+        if self._placer.journal and not waiter.is_remote:
+            self._placer.journal.ended(waiter, served=served)
+        if waiter.deadline:
+            waiter.deadline.cancel()
+            waiter.deadline = None
+
+    def admit_first(self) -> bool:
+        """Make room in the queue, if any of this replica's requests waits."""
+        if waiter := next((waiter for waiter in self.waiters if not waiter.is_remote), None):
+            self._admit(waiter)
+        return waiter is not None
+
+    def demand(self, models: Collection[str | None] = (None,)) -> dict[str | None, Demand]:
+        """None stands for the whole fleet."""
+        self._working_set.expire()
+        waiting: defaultdict[str | None, list[Waiter]] = defaultdict(list)
+        for waiter in self.waiters:
+            if not waiter.is_remote:
+                for model in {None, waiter.prompt.model}:
+                    waiting[model].append(waiter)
+        groups = {model: self._placer.backend_set.group(model) for model in models}
+        sums = {group: self._sums(group) for group in set(groups.values())}
+        return {model: Demand(*sums[group], waiting[model]) for model, group in groups.items()}
+
+    def _sums(self, group: Group) -> tuple[int, int]:
+        tokens = sum(backend.cache.working_set for backend in group.members)
+        tokens += sum(n for reach, n in self._waiting_tokens.items() if _overlaps(reach, group))
+        return tokens, sum(backend.cache.tokens for backend in group.members)
+
+    def _admit(self, waiter: Waiter, backend: Backend | None = None) -> None:
+        barred = self.waiters[waiter].barred
+        self.remove(waiter, served=True)
+        self._send(waiter, barred, backend)
+
+    def _group_of(self, waiter: Waiter) -> Group:
+        return self._placer.eligible(waiter.prompt.model, self.waiters[waiter].barred, None)
+
+    def _concerns(self, prompt: Prompt, group: Group) -> bool:
+        is_long = bool(prompt.blocks) and not self._working_set.is_short(prompt.tokens)
+        return is_long and self.governs(group)
+
+    def _home(self, prompt: Prompt, match: Match, among: Collection[Backend]) -> Backend | None:
+        """The backend on which the request is resident: most of it is live there."""
+        for run, _, tokens in reversed(match.path):
+            if 2 * tokens < prompt.tokens:
+                break
+            if homes := [backend for backend in run.pins if backend in among]:
+                return max(homes, key=self._unclaimed)
+        if prompt.affinity is not None and not self._working_set.previous(match):
+            visit = self._working_set.sessions.get(prompt.affinity)
+            # Its history was summed up or rewritten. With a turn open, it is another conversation.
+            if visit and visit.ended_at is not None and visit.backend in among:
+                return visit.backend
+        return None
+
+    def _reason_to_yield(self, prompt: Prompt, match: Match, home: Backend) -> str | None:
+        cache, is_urgent = home.cache, self.queue.has_worse_than(prompt.priority)
+        limit = cache.tokens * (OVERFULL_FOR_THE_URGENT if is_urgent else 1)
+        if cache.working_set + _need(prompt, match, home) > limit:
+            return "its backend's cache is overfull"
+        before = self._working_set.previous(match)
+        had_turns = before is not None and before.turns >= MIN_TURNS
+        claimed = sum(
+            tokens
+            for tokens, priority, overdue in self._claims.get(home, ())
+            if priority < prompt.priority or (priority == prompt.priority and overdue and had_turns)
+        )
+        if claimed and cache.working_set + claimed > FILL * cache.tokens:
+            return "it is another conversation's turn in the cache"
+        return None
+
+    def _look_soon(self) -> None:
+        """Room comes as pauses run out, with no event to show it."""
+        if self._timer is None and self.waiters:
+            seconds = self._working_set.pause_seconds / LOOKS_PER_PAUSE
+            seconds = min(MAX_LOOK_SECONDS, max(MIN_LOOK_SECONDS, seconds))
+            self._timer = self._clock.call_later(seconds, self._look)
+
+    def _look(self) -> None:
+        self._timer = None
+        self._working_set.expire()
+        self._claims.clear()
+        for line in sorted(self.queue.lines.values(), key=ModelQueue.urgency):
+            entering = self._entering.get(line.reach)
+            if not line.lanes or (entering and entering.lane):
+                continue
+            head = line.head()
+            if self.governs(group := self._group_of(head)):
+                self._serve(line, group)
+            elif (
+                group.members
+                or self._placer.backend_set.paused_until(head.prompt.model, None) < inf
+            ):
+                # The head's adapter may be gone, while the rest of its line still have to wait.
+                for waiter in [each for each in line.waiters() if not each.is_remote]:
+                    if waiter in self.waiters and not self.governs(self._group_of(waiter)):
+                        self._admit(waiter)
+        self._look_soon()
+
+    def _serve(self, line: ModelQueue, group: Group) -> None:
+        """Admit those at the front that fit. The others claim the room that they will need."""
+        overdue_since = self._clock.time() - self._patience(line, group)
+        for member in group.members:
+            member.cache.wanted = True
+        idle = [backend for backend in group.members if not backend.load]
+        by_room = sorted((-self._unclaimed(b), n, b) for n, b in enumerate(group.members))
+        length = min(MAX_FRONT, FRONT_PER_BACKEND * len(group.members))
+        front, in_order = deque(line.front(length)), True
+        for _ in range(MAX_FRONT):
+            if not front:
+                return
+            # Sending may have called back into the scheduler, and the fleet may have changed.
+            if (waiter := front.popleft()) not in self.waiters or not self._is_for(waiter, group):
+                continue
+            prompt, (_, number, roomiest) = waiter.prompt, by_room[0]
+            match = self._placer.index.match(prompt)
+            backend = self._former_home(prompt, match, group.members)
+            if backend is None and self._fits(prompt, match, roomiest):
+                backend = roomiest
+            while backend is None and idle:
+                backend = None if (last := idle.pop()).load else last
+            if backend is None or waiter.is_remote:
+                need, overdue = _need(prompt, match, roomiest), waiter.asked_at < overdue_since
+                self._claims.setdefault(roomiest, []).append(_Claim(need, prompt.priority, overdue))
+                in_order = False
+            else:
+                self._admit(waiter, backend)
+                if not line.lanes:
+                    return
+                if waiter.lane:
+                    self._entering[line.reach] = waiter
+                    return
+                if in_order:  # It may now be another tenant's turn.
+                    front = deque(line.front(length))
+            heapq.heapreplace(by_room, (-self._unclaimed(roomiest), number, roomiest))
+
+    def _is_for(self, waiter: Waiter, group: Group) -> bool:
+        own = self._group_of(waiter)
+        return own is group or own.members.keys() == group.members.keys()
+
+    def _best_place(self, prompt: Prompt, match: Match, among: Collection[Backend]) -> Backend:
+        if former := self._former_home(prompt, match, among):
+            return former
+        roomiest = max(among, key=lambda b: self._room(b) + match.live_on(b))
+        if self._fits(prompt, match, roomiest):
+            return roomiest
+        return next((backend for backend in among if not backend.load), roomiest)
+
+    def _former_home(
+        self, prompt: Prompt, match: Match, among: Collection[Backend]
+    ) -> Backend | None:
+        """Where some of it may still be cached, if it fits there."""
+        before = self._working_set.previous(match)
+        if before and before.backend in among and self._fits(prompt, match, before.backend):
+            return before.backend
+        return None
+
+    def _unclaimed(self, backend: Backend) -> float:
+        """Its room once those that are leaving have left, and those that wait for it are in."""
+        claimed = sum(claim.tokens for claim in self._claims.get(backend, ()))
+        return FILL * backend.cache.tokens - backend.cache.working_set - claimed
+
+    def _room(self, backend: Backend) -> float:
+        return self._unclaimed(backend) - backend.cache.leaving
+
+    def _fits(self, prompt: Prompt, match: Match, backend: Backend) -> bool:
+        return _need(prompt, match, backend) <= self._room(backend)
+
+    def _patience(self, line: ModelQueue, group: Group) -> float:
+        """Each swap costs a prefill. By the root, waits and that cost share a growing line."""
+        caches = [backend.cache for backend in group.members]
+        excess = self._waiting_tokens[line.reach] / sum(cache.tokens for cache in caches)
+        refills = [c.tokens * seconds for c in caches if (seconds := c.payoff.token_seconds)]
+        patience = PATIENCE * fmean(refills or [0]) * sqrt(excess)
+        return min(patience, self._policy.max_cache_wait / 2)
+
+
+def _reach(group: Group) -> Reach:
+    return Reach(None, frozenset(), tuple(group.members))
+
+
+def _overlaps(reach: Reach, group: Group) -> bool:
+    return not group.members.keys().isdisjoint(reach.only or ())
+
+
+def _identity(prompt: Prompt) -> tuple[str, int]:
+    return prompt.tenant, prompt.blocks[-1]
+
+
+def _need(prompt: Prompt, match: Match, backend: Backend) -> int:
+    return prompt.tokens - match.live_on(backend)

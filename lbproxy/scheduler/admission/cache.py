@@ -1,0 +1,151 @@
+"""One backend's cache: how large it really is, and whether its conversations have outgrown it.
+
+Reported sizes mislead: they leave out most offload tiers, hybrid models count other units, and our
+token counts are estimates. So the size is only a first guess, which `Evidence` corrects.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+from lbproxy.scheduler.admission.evidence import Evidence
+from lbproxy.scheduler.admission.payoff import Payoff
+from lbproxy.scheduler.admission.recency import Recency
+
+ASSUMED_TOKENS = 1_000_000  # Of a cache whose size is not given.
+# Misses that would need a cache smaller than this have some other cause.
+LEAST_SHARE_OF_GIVEN, LEAST_TOKENS = 0.25, 4096
+LARGEST_CUT = 0.3
+# While it is in demand, a size that proves right is raised by a step, which grows each time.
+STEP_IF_MEASURED, STEP_IF_GIVEN, STEP_IF_GUESSED, LARGEST_STEP = 0.0002, 0.001, 0.05, 0.15
+STEP_GROWTH = 1.3
+SHORTEST_TRIAL, LONGEST_TRIAL = 0.25, 2  # In prompt tokens, over the size.
+
+FILL = 0.94  # Of a cache; the rest is for answers, and for conversations to grow into.
+SETTLED = 1.1  # Above this, the backend is still working off what came before admission.
+RETURNING = 0.6  # Traffic that repeats less of itself than this has no working set to protect.
+# Shares of a backend's time spent on prefilling again: with requests queued there, and without.
+WASTE, GROSS_WASTE = 0.15, 0.5
+STRANGERS = 1.5  # With this many times our requests, a backend has clients that we cannot hold.
+MEMORY = 0.7  # Of those counts, from one reading to the next.
+
+
+class Reading(NamedTuple):
+    """From a backend: prompt tokens since the last reading, and its requests now."""
+
+    queried: float
+    found: float
+    running: float
+    waiting: float
+
+
+class Cache:
+    def __init__(self) -> None:
+        self.tokens = ASSUMED_TOKENS
+        """Its size, as far as it has been learnt."""
+        self.given: int | None = None
+        """Its size by the backend's metrics or the operator."""
+        self.working_set = 0
+        """The tokens of its live conversations, each shared prefix once."""
+        self.leaving = 0
+        """The tokens of those that have just given up their place."""
+        self.overflows = False
+        """Whether it has been seen to lose conversations, and cannot afford to."""
+        self.wanted = False
+        """Whether somebody has waited for it since the last reading."""
+
+        self.id = 0  # Changes on a restart, which voids the index's entries for it.
+        self.written = 0  # Tokens that have passed through it: the index's clock.
+        self.recency = Recency()
+        self.evidence: Evidence | None = None  # None until the backend has reported something.
+        self.payoff = Payoff()
+
+        self._step = STEP_IF_GUESSED
+        self._ours = self._theirs = self._read_at = 0.0
+
+    def resize(self, tokens: int | None) -> None:
+        if tokens != self.given:
+            self.given, self.tokens = tokens, tokens or ASSUMED_TOKENS
+            self._step = STEP_IF_GIVEN if tokens else STEP_IF_GUESSED
+
+    def restart(self, new_id: int) -> None:
+        self.id, self.evidence = new_id, None
+
+    def read(
+        self, reading: Reading, now: float, load: int, token_seconds: float | None, pause: float
+    ) -> None:
+        """The rest is our own view: its open requests, its first tokens' pace, the mean pause."""
+        seconds, self._read_at = now - self._read_at, now
+        if (evidence := self.evidence) is None:
+            self.evidence = Evidence(now)
+            return
+        evidence.count(reading.queried, reading.found, reading.waiting)
+        self.payoff.time_prefill(
+            reading.queried - reading.found, seconds, self.tokens, token_seconds
+        )
+        self.payoff.rest(reading.queried / self.tokens)
+        self._ours = MEMORY * self._ours + load + 1
+        self._theirs = MEMORY * self._theirs + reading.running + reading.waiting
+        if self._theirs > STRANGERS * self._ours:
+            self.overflows = False
+            evidence.clear(now)
+            return
+        self._consider_stopping(reading.queried, seconds)
+        is_wanted, self.wanted = self.wanted, False
+        if evidence.tokens < SHORTEST_TRIAL * min(self.tokens, 2 * self.working_set or inf):
+            return
+        waste = evidence.prefilled_again * self.payoff.token_seconds
+        is_gross = token_seconds is not None and waste > GROSS_WASTE * (now - evidence.since)
+        hurts = is_gross or (evidence.was_congested and waste > WASTE * (now - evidence.since))
+        returns = evidence.returning > RETURNING
+        may_shrink = returns and (hurts or self.overflows) and not self.payoff.is_resting
+        if evidence.found is None or self._correct_size(
+            evidence, evidence.found, may_shrink, is_wanted
+        ):
+            evidence.clear(now)
+            self.overflows &= returns
+        if hurts and returns and self.working_set > FILL * self.tokens:
+            self.overflows |= self.payoff.is_likely(self.tokens, pause)
+
+    def _consider_stopping(self, served: float, seconds: float) -> None:
+        if not self.wanted or self.payoff.is_resting:
+            self.overflows &= self.working_set >= self.tokens / 2
+        elif self.working_set > SETTLED * self.tokens:
+            self.payoff.start_anew()
+        elif seconds and not self.payoff.pays(served, seconds, self.tokens):
+            self._give_up()
+
+    def _correct_size(
+        self, evidence: Evidence, found: float, may_shrink: bool, is_wanted: bool
+    ) -> bool:
+        """Return whether the evidence is used up."""
+        expected = evidence.hits(self.tokens)
+        doubt = evidence.doubt(expected)
+        if found > expected + doubt:
+            self._grow(evidence.size_for(min(found, evidence.hits(inf)) - doubt / 2))
+        elif found < expected - doubt and may_shrink:
+            self._shrink(evidence.size_for(found + doubt / 2))
+        elif evidence.tokens < LONGEST_TRIAL * self.tokens:
+            return False
+        elif found >= expected - doubt / 2 and (is_wanted or self.tokens < (self.given or 0)):
+            # A size that is too small keeps conversations from the depths that would show it.
+            self.tokens += round(self._step * self.tokens)
+            self._step = min(LARGEST_STEP, self._step * STEP_GROWTH)
+        return True
+
+    def _grow(self, tokens: int) -> None:
+        if tokens > self.tokens:
+            self._step = max(self._step, min(LARGEST_STEP, (tokens / self.tokens - 1) / 2))
+            self.tokens = tokens
+
+    def _shrink(self, tokens: int) -> None:
+        in_use = min(self.tokens, self.working_set)
+        self.tokens = min(self.tokens, max(tokens, round((1 - LARGEST_CUT) * in_use)))
+        self._step = STEP_IF_MEASURED
+        self.payoff.start_anew()
+        if self.tokens < (LEAST_SHARE_OF_GIVEN * self.given if self.given else LEAST_TOKENS):
+            self.tokens = self.given or ASSUMED_TOKENS
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self.overflows = False
+        self.payoff.give_up()

@@ -1,0 +1,82 @@
+"""One place that a request can go, as the scheduler sees it."""
+
+from collections.abc import Collection
+from enum import Enum
+from math import inf
+
+from lbproxy.scheduler.admission.cache import Cache
+from lbproxy.scheduler.placement.prefill import PrefillState
+
+
+class Standing(Enum):
+    FIT = "fit"
+    TRIAL = "trial"
+    """Fit for one request; taking it puts the backend in reserve."""
+    RESERVE = "reserve"
+    """Used only by a request that has no fit backend left."""
+    OUT = "out"
+
+
+class Backend:
+    """A vLLM server, or one data-parallel rank of it.
+
+    Strategies may read `name`, `weight`, `load` and `backlog`, and change nothing. The other
+    attributes are private to lbproxy.
+    """
+
+    __slots__ = (
+        "backlog",
+        "cache",
+        "easing",
+        "groups",
+        "inflight",
+        "is_prefiller",
+        "last_chosen",
+        "load",
+        "models",
+        "name",
+        "paused_until",
+        "pending",
+        "prefill",
+        "presumed",
+        "standing",
+        "weight",
+    )  # fmt: skip
+
+    def __init__(self, name: str, weight: float = 1.0) -> None:
+        self.name = name
+        self.weight = weight
+        """Its share of the traffic; lower than configured while it is being eased in."""
+        self.load = 0
+        """Open requests, those of other lbproxy replicas included."""
+        self.backlog = 0
+        """Uncached prompt tokens that it has yet to prefill, other replicas' included."""
+
+        self.inflight = 0  # This replica's part of `load`.
+        self.pending = 0  # This replica's part of `backlog`.
+        self.last_chosen = 0
+        self.prefill = PrefillState()
+
+        self.standing = Standing.FIT
+        self.easing = False
+        self.paused_until = -inf  # When an admin's pause ended; infinite while it lasts.
+        self.is_prefiller = False  # It belongs to the prefill pool's scheduler.
+        self.models: Collection[str] | None = None  # None: its list has never been read.
+        self.presumed = False  # Taken to serve every model until its list is asked for.
+        self.groups: list[Group] = []
+
+        self.cache = Cache()
+
+    def __repr__(self) -> str:
+        return f"Backend({self.name!r}, load={self.load})"
+
+
+class Group:
+    """Backends that can stand in for one another, with their sums kept current."""
+
+    __slots__ = ("load", "members", "weight")
+
+    def __init__(self, members: Collection[Backend]) -> None:
+        self.members = dict.fromkeys(members)
+        self.weight = sum(backend.weight for backend in members)
+        self.load = sum(backend.load for backend in members)

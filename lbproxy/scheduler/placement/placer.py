@@ -1,0 +1,205 @@
+"""Chooses a backend and counts the choice, in one synchronous step."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from lbproxy.scheduler.admission.working_set import NEGLIGIBLE, WorkingSet
+from lbproxy.scheduler.backend import Backend, Group, Standing
+from lbproxy.scheduler.backend_set import BackendSet
+from lbproxy.scheduler.clock import Clock
+from lbproxy.scheduler.journal import Journal
+from lbproxy.scheduler.placement.candidates import Candidates, Choice, Strategy
+from lbproxy.scheduler.placement.index import Entry, Index, Match
+from lbproxy.scheduler.placement.pace import TELLING_TOKENS, Pace
+from lbproxy.scheduler.policy import Policy
+from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.reservation import Reservation
+
+_NEGLIGIBLE_SECONDS = 0.004  # A prefill shorter than any engine step is not worth a timer.
+
+
+class Placer:
+    """Owns every count. `on_room` is called whenever a backend may have gained room."""
+
+    def __init__(
+        self, policy: Policy, strategy: Strategy, clock: Clock, on_room: Callable[[], None]
+    ) -> None:
+        self.backend_set, self.index, self.pace = BackendSet(policy.replication), Index(), Pace()
+        self.strategy, self.working_set = strategy, WorkingSet(clock)
+        self.journal: Journal | None = None
+        self.batch: set[Backend] = set()  # Backends whose next batch of prompts is being filled.
+        self._policy, self._clock, self._on_room = policy, clock, on_room
+        self._holds = policy.holds
+        self._grants = 0
+
+    def eligible(
+        self, model: str | None, tried: Collection[Backend], only: Collection[Backend] | None
+    ) -> Group:
+        """The backends that may take a request, room aside: fit ones, else those in reserve."""
+        if only is not None:
+            return Group([b for b in only if b not in tried])
+        group = self.backend_set.group(model)
+        if tried:
+            group = Group([backend for backend in group.members if backend not in tried])
+        if not group.members:
+            reserve = self.backend_set.serving(model, (Standing.RESERVE,))
+            group = Group([backend for backend in reserve if backend not in tried])
+        return group
+
+    def candidates(self, prompt: Prompt, group: Group, with_room: bool = True) -> Candidates | None:
+        """Those of the group that have room, if any."""
+        backends, match = group.members, self.index.match(prompt)
+        if self._holds and with_room:
+            backends = {b: None for b in backends if self._has_room(b, prompt, match)}
+        if not backends:
+            return None
+        ring = self.backend_set.ring
+        return Candidates(backends, group, self._policy, ring, self.index, match, self.pace)
+
+    def _has_room(self, backend: Backend, prompt: Prompt, match: Match) -> bool:
+        policy, prefill = self._policy, backend.prefill
+        if policy.max_backend_inflight and backend.inflight >= policy.max_backend_inflight:
+            return False
+        if policy.prefill_delay_factor > 0 and prefill.decoding:
+            between_batches = not backend.pending and prefill.rest is None
+            if not (between_batches or backend in self.batch):
+                return False
+        if policy.prefill_budget and backend.pending:  # An idle backend takes a prompt of any size.
+            uncached = max(1, prompt.tokens - match.cached_on(backend))
+            return backend.pending + uncached <= policy.prefill_budget
+        return True
+
+    def grant(self, prompt: Prompt, candidates: Candidates, choice: Choice) -> Reservation:
+        backend = choice.backend
+        reservation = Reservation(backend, choice.reason, self._end_prefill, self._release)
+        reservation.first_choice, reservation.ring_steps = candidates.first, candidates.steps
+        reservation.tokens, reservation.cached_tokens = (
+            prompt.tokens,
+            candidates.match.cached_on(backend),
+        )
+        uncached = prompt.tokens - reservation.cached_tokens or 1
+        reservation.granted_at = self._clock.time()
+        self._grants += 1
+        backend.last_chosen = self._grants
+        backend.inflight += 1
+        reservation.entry = self.record(prompt, candidates.match, backend, uncached)
+        if self.journal:
+            self.journal.began(reservation, prompt, backend)
+        self._begin_prefill(reservation, uncached, prompt.stream)
+        self.shift_load(backend, 1, reservation.charge)
+        if backend.standing is Standing.TRIAL:
+            backend.standing = Standing.RESERVE
+            self.backend_set.invalidate()
+        return reservation
+
+    def record(self, prompt: Prompt, match: Match, backend: Backend, uncached: int) -> Entry:
+        """Count a placement, of this replica or another, in the index and the working set."""
+        entry, cache = Entry(prompt, backend, match.sent_to(backend), uncached), backend.cache
+        if prompt.tokens * NEGLIGIBLE < cache.tokens or not prompt.blocks:
+            self.index.record(prompt, match, backend, uncached)
+            if cache.evidence:
+                cache.evidence.add_tiny(prompt.tokens, prompt.tokens - uncached)
+            return entry
+        working_set = self.working_set
+        before, lookup = working_set.previous(match), working_set.look_up(prompt, match, backend)
+        runs = self.index.record(prompt, match, backend, uncached)
+        entry.visit = working_set.begin(prompt, before, backend, lookup, runs)
+        return entry
+
+    def close(self, entry: Entry, *, prefilled: bool) -> None:
+        if entry.visit:
+            self.working_set.end(entry.visit, refused=not prefilled)
+        if not prefilled:
+            self.index.retract(entry)
+
+    def shift_load(self, backend: Backend, requests: int, tokens: int) -> None:
+        backend.load += requests
+        backend.backlog += tokens
+        for group in backend.groups:
+            group.load += requests
+
+    def skip_prefill(self, reservation: Reservation) -> None:
+        """Another backend computes its prompt, so it adds nothing to this one's backlog."""
+        if reservation.charge:
+            reservation.backend.prefill.decoding += 1
+            self._discharge(reservation)
+            self._on_room()
+
+    def restore_prefill(self, reservation: Reservation, streamed: bool) -> None:
+        """Undo `skip_prefill`."""
+        reservation.backend.prefill.decoding -= 1
+        reservation.granted_at = self._clock.time()  # Its first token is timed from here.
+        self._begin_prefill(
+            reservation, reservation.tokens - reservation.cached_tokens or 1, streamed
+        )
+        self.shift_load(reservation.backend, 0, reservation.charge)
+
+    def _begin_prefill(self, reservation: Reservation, tokens: int, streamed: bool) -> None:
+        backend, prefill = reservation.backend, reservation.backend.prefill
+        if not streamed:  # It shows no first token.
+            seconds = prefill.seconds_for(backend.pending + tokens)
+            if seconds < _NEGLIGIBLE_SECONDS and not self._holds:
+                prefill.decoding += 1
+                return
+            reservation.estimate = self._clock.call_later(seconds, reservation.first_token)
+        if not backend.pending:
+            prefill.batch_started = reservation.granted_at
+        backend.pending += tokens
+        reservation.charge, reservation.ahead = tokens, backend.pending
+
+    def _end_prefill(self, reservation: Reservation) -> None:
+        prefill = reservation.backend.prefill
+        if reservation.estimate is None:
+            seconds = self._clock.time() - reservation.granted_at
+            prefill.learn(reservation.ahead, seconds)
+            if reservation.ahead == reservation.charge > TELLING_TOKENS and _is_new_there(
+                reservation.entry
+            ):
+                prefill.learn_cold(reservation.charge, seconds)
+            self.pace.observe(reservation.backend, reservation.charge, reservation.ahead, seconds)
+        prefill.decoding += 1
+        self._discharge(reservation)
+        self._on_room()
+
+    def _release(self, reservation: Reservation) -> None:
+        backend = reservation.backend
+        assert reservation.entry is not None
+        self.close(reservation.entry, prefilled=reservation.prefilled)
+        if self.journal:
+            self.journal.ended(reservation, served=reservation.prefilled)
+        if reservation.charge:
+            if (
+                reservation.estimate and reservation.prefilled
+            ):  # The whole answer has beaten the estimate.
+                backend.prefill.learn(
+                    reservation.ahead, self._clock.time() - reservation.granted_at
+                )
+            self._discharge(reservation)
+        else:
+            backend.prefill.decoding -= 1
+        backend.inflight -= 1
+        self.shift_load(backend, -1, 0)
+        self._on_room()
+
+    def _discharge(self, reservation: Reservation) -> None:
+        backend, prefill = reservation.backend, reservation.backend.prefill
+        backend.pending -= reservation.charge
+        backend.backlog -= reservation.charge
+        reservation.charge = 0
+        if reservation.estimate:
+            reservation.estimate.cancel()
+            reservation.estimate = None
+        if self._policy.prefill_delay_factor > 0 and not backend.pending:
+            if prefill.rest:
+                prefill.rest.cancel()
+            pause = self._policy.prefill_delay_factor * (self._clock.time() - prefill.batch_started)
+            prefill.rest = self._clock.call_later(pause, partial(self._end_rest, backend))
+
+    def _end_rest(self, backend: Backend) -> None:
+        backend.prefill.rest = None
+        self._on_room()
+
+
+def _is_new_there(entry: Entry | None) -> bool:
+    """A prompt that we only take for evicted may be cached, and make prefill seem quick."""
+    return entry is not None and 2 * entry.known_blocks < len(entry.prompt.blocks)

@@ -1,0 +1,211 @@
+"""Waiting requests, in order. No step copies, sorts or scans them.
+
+Requests that can go to the same backends share a `ModelQueue`: one for each model, and
+others for those
+tied to a backend or barred from some, which would else hold up the rest. In a line, each priority
+and tenant has a `_Lane`, and lanes are kept in the order of service: by priority, then by
+start-time fair queueing on tokens. All lanes are also kept in the order of eviction.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from itertools import count, islice
+from typing import NamedTuple, Self
+
+from sortedcontainers import SortedList
+
+from lbproxy.errors import ProxyError
+from lbproxy.scheduler.backend import Backend
+from lbproxy.scheduler.clock import Timer
+from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
+from lbproxy.scheduler.queue.order import Place
+from lbproxy.scheduler.reservation import Reservation
+
+_ASSUMED_OUTPUT_TOKENS = 256
+_MAX_OUTPUT_CHARGE = 4096  # Many clients send the model's whole context as their limit.
+_MAX_DEBTS = 10_000
+
+
+class Reach(NamedTuple):
+    """The backends that a request can go to."""
+
+    model: str | None
+    tried: frozenset[Backend]
+    only: tuple[Backend, ...] | None
+
+    @classmethod
+    def of(
+        cls, prompt: Prompt, tried: Collection[Backend], only: Collection[Backend] | None
+    ) -> Self:
+        return cls(prompt.model, frozenset(tried), None if only is None else tuple(only))
+
+
+class Waiter:
+    __slots__ = (
+        "asked_at", "deadline", "deliver", "entry", "is_remote", "lane", "patience", "patient",
+        "prompt", "since",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        deliver: Callable[[Reservation | ProxyError], None],
+        since: float,
+    ) -> None:
+        self.prompt, self.deliver, self.since = prompt, deliver, since
+        self.asked_at = since  # Earlier, if the client has sent the same request before.
+        self.is_remote = False  # Another replica has it, and will send it.
+        self.patient = True  # Still willing to pass up a backend that lacks its prefix.
+        self.deadline: Timer | None = None
+        self.patience: Timer | None = None
+        self.lane: _Lane | None = None
+        self.entry: tuple[float, int, Waiter] | None = None
+
+
+class _Lane:
+    __slots__ = ("bytes", "eviction", "line", "name", "priority", "turn", "waiters", "weight")
+
+    def __init__(self, line: "ModelQueue", place: Place, weight: float) -> None:
+        self.line, self.priority, self.name, self.weight = line, place.priority, place.lane, weight
+        self.waiters: SortedList[tuple[float, int, Waiter]] = SortedList()
+        self.bytes = 0
+        self.turn: tuple[int, float, int, _Lane] = (place.priority, 0.0, 0, self)
+        self.eviction: tuple[int, float, int, _Lane] | None = None
+
+
+class ModelQueue:
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self.lanes: dict[tuple[int, str], _Lane] = {}
+        self.turns: SortedList[tuple[int, float, int, _Lane]] = SortedList()
+        self.virtual_time: dict[int, float] = {}
+        # Where emptied lanes had got to: sending one request at a time must not clear a debt.
+        self.debts: OrderedDict[tuple[int, str], float] = OrderedDict()
+
+    def head(self) -> Waiter:
+        return self.turns[0][3].waiters[0][2]
+
+    def urgency(self) -> tuple[int, float]:
+        return self.turns[0][0], self.head().since
+
+    def waiters(self) -> list[Waiter]:
+        return [waiter for *_, lane in self.turns for *_, waiter in lane.waiters]
+
+    def front(self, limit: int) -> list[Waiter]:
+        """Up to `limit` requests of the best priority, the next in turn first."""
+        best = self.turns[0][0]
+        lanes = [turn[3] for turn in islice(self.turns, limit) if turn[0] == best]
+        return [entry[2] for lane in lanes for entry in islice(lane.waiters, limit // len(lanes))]
+
+
+class Queue:
+    def __init__(self, max_count: int, max_bytes: int, weights: Mapping[str, float]) -> None:
+        self.lines: dict[Reach, ModelQueue] = {}
+        self.count = self.bytes = 0
+        self._max_count, self._max_bytes, self._weights = max_count, max_bytes, weights
+        self._evictions: SortedList[tuple[int, float, int, _Lane]] = SortedList()
+        self._sequence = count()
+
+    def depths(self) -> list[tuple[str | None, str, int]]:
+        """The model, tenant and length of each lane."""
+        return [
+            (lane.line.reach.model, lane.name, len(lane.waiters)) for *_, lane in self._evictions
+        ]
+
+    def reweigh(self) -> None:
+        """Call after changing the weights."""
+        for *_, lane in list(self._evictions):
+            lane.weight = self._weight(lane.name)
+            self._resize(lane, 0, 0)
+
+    def waiters(self) -> list[Waiter]:
+        return [waiter for *_, lane in self._evictions for *_, waiter in lane.waiters]
+
+    def has_room(self, prompt: Prompt, beside: "Queue | None" = None) -> bool:
+        waiters, size = (beside.count, beside.bytes) if beside else (0, 0)
+        size += self.bytes + prompt.body_bytes
+        return self.count + waiters < self._max_count and size <= self._max_bytes
+
+    def has_worse_than(self, priority: int) -> bool:
+        return bool(self._evictions) and self._evictions[-1][0] > priority
+
+    def victim(self, prompt: Prompt, reach: Reach, place: Place) -> Waiter | None:
+        """Who gives way to this newcomer: the last of the worst priority's largest lane."""
+        if not self._evictions or prompt.body_bytes > self._max_bytes:
+            return None
+        line = self.lines.get(reach)
+        own = line.lanes.get((place.priority, place.lane)) if line else None
+        waiters, size = (len(own.waiters), own.bytes) if own else (0, 0)
+        share = self._share(waiters + 1, size + prompt.body_bytes, self._weight(place.lane))
+        priority, largest, _, lane = self._evictions[-1]
+        return lane.waiters[-1][2] if (place.priority, share) < (priority, largest) else None
+
+    def add(self, waiter: Waiter, reach: Reach, place: Place) -> ModelQueue:
+        key = (place.priority, place.lane)
+        if (line := self.lines.get(reach)) is None:
+            line = self.lines[reach] = ModelQueue(reach)
+        if (lane := line.lanes.get(key)) is None:
+            lane = line.lanes[key] = _Lane(line, place, self._weight(place.lane))
+            now = line.virtual_time.setdefault(place.priority, 0.0)
+            self._give_turn(lane, max(now, line.debts.pop(key, now)))
+        waiter.lane, waiter.entry = lane, (place.rank, next(self._sequence), waiter)
+        lane.waiters.add(waiter.entry)
+        self._resize(lane, 1, waiter.prompt.body_bytes)
+        return line
+
+    def remove(self, waiter: Waiter, *, served: bool) -> None:
+        lane, entry = waiter.lane, waiter.entry
+        assert lane is not None and entry is not None
+        waiter.lane = waiter.entry = None
+        lane.waiters.remove(entry)
+        self._resize(lane, -1, -waiter.prompt.body_bytes)
+        if lane.waiters and not served:
+            return
+        line, start = lane.line, lane.turn[1]
+        if served:
+            if lane.turn is line.turns[0]:
+                line.virtual_time[lane.priority] = start
+            start += expected_tokens(waiter.prompt) / lane.weight
+        line.turns.remove(lane.turn)
+        if lane.waiters:
+            self._give_turn(lane, start)
+        else:
+            self._close(lane, start)
+
+    def _close(self, lane: _Lane, debt: float) -> None:
+        line, key = lane.line, (lane.priority, lane.name)
+        del line.lanes[key], lane.turn  # The turn refers back to the lane.
+        if not line.lanes:
+            del self.lines[line.reach]
+            return
+        line.debts[key] = debt
+        if len(line.debts) > _MAX_DEBTS:
+            line.debts.popitem(last=False)
+        if len(line.virtual_time) > _MAX_DEBTS + len(line.lanes):  # Clients choose priorities.
+            line.virtual_time.clear()
+
+    def _give_turn(self, lane: _Lane, start: float) -> None:
+        lane.turn = (lane.priority, start, next(self._sequence), lane)
+        lane.line.turns.add(lane.turn)
+
+    def _resize(self, lane: _Lane, waiters: int, size: int) -> None:
+        self.count += waiters
+        self.bytes += size
+        lane.bytes += size
+        if lane.eviction:
+            self._evictions.remove(lane.eviction)
+            lane.eviction = None
+        if lane.waiters:
+            share = self._share(len(lane.waiters), lane.bytes, lane.weight)
+            lane.eviction = (lane.priority, share, next(self._sequence), lane)
+            self._evictions.add(lane.eviction)
+
+    def _share(self, waiters: int, size: int, weight: float) -> float:
+        return max(waiters / (self._max_count or 1), size / self._max_bytes) / weight
+
+    def _weight(self, tenant: str) -> float:
+        return self._weights.get(tenant) or self._weights.get(DEFAULT_TENANT, 1.0)
+
+
+def expected_tokens(prompt: Prompt) -> int:
+    return prompt.tokens + min(prompt.max_tokens or _ASSUMED_OUTPUT_TOKENS, _MAX_OUTPUT_CHARGE)

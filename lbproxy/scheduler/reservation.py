@@ -1,0 +1,66 @@
+"""A request's claim on a backend."""
+
+from collections.abc import Callable
+from typing import Self
+
+from lbproxy.scheduler.backend import Backend
+from lbproxy.scheduler.clock import Timer
+from lbproxy.scheduler.placement.index import Entry
+
+
+class Reservation:
+    """Counts as load from the moment of the choice until it is released."""
+
+    __slots__ = (
+        "_end_prefill",
+        "_release",
+        "ahead",
+        "backend",
+        "cached_tokens",
+        "charge",
+        "entry",
+        "estimate",
+        "first_choice",
+        "granted_at",
+        "prefilled",
+        "reason",
+        "released",
+        "ring_steps",
+        "tokens",
+        "waited",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        backend: Backend,
+        reason: str,
+        end_prefill: Callable[["Reservation"], None],
+        release: Callable[["Reservation"], None],
+    ) -> None:
+        self.backend, self.reason = backend, reason
+        self.first_choice: Backend | None = None
+        self.ring_steps = self.tokens = self.cached_tokens = 0
+        self.granted_at = self.waited = 0.0
+        self.charge = 0  # Its part of the backend's pending tokens; 0 once prefill is over.
+        self.ahead = 0  # The backend's pending tokens when it was granted, its own included.
+        self.estimate: Timer | None = None  # Ends the prefill of a call that is not streamed.
+        self.entry: Entry | None = None
+        self.prefilled = True
+        """Set to False before the release if the backend refused the prompt, or never got it."""
+        self.released = False
+        self._end_prefill, self._release = end_prefill, release
+
+    def first_token(self) -> None:
+        if self.charge:
+            self._end_prefill(self)
+
+    def release(self) -> None:
+        if not self.released:
+            self.released = True
+            self._release(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

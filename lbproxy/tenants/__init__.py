@@ -1,0 +1,1 @@
+"""Keys, limits, usage and aliases."""

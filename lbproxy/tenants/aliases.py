@@ -1,0 +1,38 @@
+"""Picks an alias's model. Every worker and replica picks alike, and remembers nothing."""
+
+import math
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from lbproxy.vllm.prompt_hash import MAX_PARTS, describe, hash_text
+
+_FIELDS = ("prompt_cache_key", "system", "instructions", "messages", "input", "prompt", "query")
+
+
+def pick(shares: Mapping[str, float], alias: str, conversation: int) -> str:
+    """Weighted rendezvous hashing: a change of shares moves only the conversations that it must."""
+
+    def claim(model: str) -> float:
+        draw = hash_text(f"{alias}\n{model}", conversation) >> 12
+        return shares[model] / -math.log((draw + 0.5) / 2**52)
+
+    return max(shares, key=claim)
+
+
+def conversation_of(fields: dict[str, Any], session: str | None) -> int:
+    """The session, or else the hash of what no later turn changes: all up to the first user turn.
+
+    Placement's own key reads only the start of that turn, which a template makes alike for all.
+    """
+    if session:
+        return hash_text(session)
+    opening = {name: fields.get(name) for name in _FIELDS}
+    for name in ("messages", "input"):
+        if isinstance(turns := opening[name], list):
+            is_user = (isinstance(t, dict) and t.get("role") == "user" for t in turns[:MAX_PARTS])
+            opening[name] = turns[: next((n for n, yes in enumerate(is_user, 1) if yes), None)]
+    prompt = describe(opening, 0)
+    if prompt.affinity is not None:
+        return prompt.affinity
+    return prompt.blocks[-1] if prompt.blocks else random.getrandbits(64)

@@ -1,0 +1,1 @@
+"""The `lbproxy check` command."""

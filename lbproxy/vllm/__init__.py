@@ -1,0 +1,1 @@
+"""What lbproxy knows of vLLM's wire formats. No I/O."""

@@ -1,0 +1,1 @@
+"""Worker processes, and their link to the core."""
