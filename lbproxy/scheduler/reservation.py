@@ -18,6 +18,7 @@ class Reservation:
         "backend",
         "cached_tokens",
         "charge",
+        "ended_in_tool_call",
         "entry",
         "estimate",
         "first_choice",
@@ -47,6 +48,8 @@ class Reservation:
         self.entry: Entry | None = None
         self.prefilled = True
         """Set to False before the release if the backend refused the prompt, or never got it."""
+        self.ended_in_tool_call: bool | None = None
+        """Set before the release, from the answer's finish reason. None if that is unknown."""
         self.released = False
         self._end_prefill, self._release = end_prefill, release
 
