@@ -1,4 +1,4 @@
-"""Follows the files that settings came from. A bad or empty one keeps its last good content."""
+"""Reloads the files that settings came from. A bad or empty one keeps its last good content."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,13 @@ Files = dict[str, Path]
 
 
 class Reloader:
+    """Polls the settings' files, and gives its listeners new settings when one has changed."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.listeners: list[Callable[[Settings], None]] = []
+        self.failed: dict[str, str] = {}
+        """What is wrong with each file that is bad now, by its key in `Settings.files`."""
         tls = {name: path for name, path in settings.files.items() if name.startswith("tls_")}
         others = [{name: path} for name, path in settings.files.items() if name not in tls]
         self._groups = [*others, tls] if tls else others
@@ -52,7 +56,11 @@ class Reloader:
             self._seen[number] = contents[number]
             if isinstance(fresh, str):
                 log.warning("A changed file is ignored, and its last good one stays: %s", fresh)
-            elif fresh != self.settings:
+                self.failed |= dict.fromkeys(files, fresh)
+                continue
+            for name in files:
+                self.failed.pop(name, None)
+            if fresh != self.settings:
                 self.settings = fresh
                 for listener in self.listeners:
                     listener(fresh)

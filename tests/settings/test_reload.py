@@ -109,6 +109,11 @@ async def test_a_bad_file_keeps_the_last_good_one_and_stops_no_other(
     (warning,) = (line for line in caplog.messages if "last good" in line)
     assert str(tmp_path / name) in warning
 
+    failed = proxy.core.reloader.failed
+    assert [*failed] == [f"{name}_file"] and warning.endswith(failed[f"{name}_file"])
+    (tmp_path / name).write_text(good[name])
+    await until(lambda: not failed)
+
 
 async def test_a_signal_has_the_backends_key_and_ca_read_at_once(lab, tmp_path):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
