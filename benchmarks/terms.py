@@ -13,7 +13,7 @@ from statistics import geometric_mean
 from unittest.mock import patch
 
 from lbproxy.scheduler.clock import Clock
-from lbproxy.scheduler.placement import adaptive, pace
+from lbproxy.scheduler.placement import adaptive, first_tokens
 from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.settings import Settings
 from lbproxy.tools.simulate.cluster import Cluster
@@ -34,7 +34,7 @@ WITHOUT = {
     "CROWD_COST": (adaptive, 0),
     "CROWD_EXPONENT": (adaptive, 0),
     "HOME_DISCOUNT": (adaptive, 0),
-    "MAX_SLOWNESS": (pace, 1),
+    "MAX_SLOWNESS": (first_tokens, 1),
 }
 
 

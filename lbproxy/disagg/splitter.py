@@ -100,7 +100,7 @@ class Splitter:
         their summed time, at many times the wait for this one; the root gets nearly all of that.
         """
         backend = decoder.backend
-        here = backend.backlog - decoder.charge + lacks
+        here = backend.backlog - decoder.pending_tokens + lacks
         return there - here <= lacks * (LEAST_WORTH + sqrt(backend.load - 1))
 
     def _lacks(self, prompt: Prompt, decoder: Reservation) -> int:

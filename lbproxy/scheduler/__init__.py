@@ -1,7 +1,9 @@
-"""Decides where a request goes. No sockets, no `await`, no clock of its own.
+"""Decides where a request goes, and when. No sockets, no `await`, no clock of its own.
 
-A body is described as a `Prompt`. The `Scheduler` asks a `Strategy` to pick among the
-`Candidates`, which know the `Ring`, the load bound and the prefix `Index`, and counts the pick
-in the same step by handing out a `Reservation`. A request that cannot go yet waits in the `Queue`.
-Before all that, `Admission` may hold it until a `Cache` has room for its conversation.
+A request is described as a `Prompt`. The `Scheduler` asks a `Strategy` to pick a backend, and
+counts the pick in the same step by handing out a `Reservation`. Start at `scheduler.py`.
+
+    admission/   May it enter a cache? Conversations wait while the caches cannot keep them all.
+    queue/       Can a backend take it? It waits here under a cap, in a pause or in an outage.
+    placement/   Which backend? The ring, the load bound, the prefix index and the strategies.
 """

@@ -1,4 +1,4 @@
-"""One place that a request can go, as the scheduler sees it."""
+"""A backend, and a group of backends, as the scheduler sees them."""
 
 from collections.abc import Collection
 from enum import Enum
@@ -9,6 +9,8 @@ from lbproxy.scheduler.placement.prefill import PrefillState
 
 
 class Standing(Enum):
+    """Whether a backend may be given requests, as decided by its health and by admins."""
+
     FIT = "fit"
     TRIAL = "trial"
     """Fit for one request; taking it puts the backend in reserve."""
@@ -72,7 +74,7 @@ class Backend:
 
 
 class Group:
-    """Backends that can stand in for one another, with their sums kept current."""
+    """The backends that may take some request, with their total load and weight."""
 
     __slots__ = ("load", "members", "weight")
 

@@ -1,4 +1,4 @@
-"""Which backends serve which model."""
+"""The scheduler's backends, grouped by the models that they serve."""
 
 from collections.abc import Collection, Iterator, Mapping
 from math import inf
@@ -10,7 +10,7 @@ _UNLISTED = ""  # Stands for every model that no backend lists; no request can n
 
 
 class BackendSet:
-    """The scheduler's backends. Groups are built on first use and dropped on any change."""
+    """All backends of one scheduler. Groups are built on first use and dropped on any change."""
 
     def __init__(self, replication: int) -> None:
         self.ring = Ring(replication)
@@ -19,7 +19,7 @@ class BackendSet:
         self._listed: set[str] | None = None
         self._by_model: dict[str | None, Group] = {}
         self._by_members: dict[tuple[Backend, ...], Group] = {}
-        self._held_until: dict[str | None, float] = {}
+        self._paused_until: dict[str | None, float] = {}
 
     def __iter__(self) -> Iterator[Backend]:
         return iter(self._backends)
@@ -42,7 +42,7 @@ class BackendSet:
         self.version += 1
         self._listed = None
         self._by_model.clear()
-        self._held_until.clear()
+        self._paused_until.clear()
         self._by_members.clear()
 
     def group(self, model: str | None) -> Group:
@@ -73,9 +73,9 @@ class BackendSet:
         if only is not None:
             return max((backend.paused_until for backend in only), default=-inf)
         model = model if model is None or self.is_listed(model) else _UNLISTED
-        if model not in self._held_until:
-            self._held_until[model] = self.paused_until(None, self.serving(model, [*Standing]))
-        return self._held_until[model]
+        if model not in self._paused_until:
+            self._paused_until[model] = self.paused_until(None, self.serving(model, [*Standing]))
+        return self._paused_until[model]
 
     def is_listed(self, model: str) -> bool:
         if self._listed is None:

@@ -1,4 +1,4 @@
-"""What a replica tells the others, so that they all keep one working set and one line."""
+"""What a replica tells the others, so that they share one working set and one cache queue."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,38 +8,42 @@ from typing import Annotated
 import msgspec
 
 from lbproxy.scheduler.backend import Backend
-from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
+from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.queue.fair_queue import Waiter
 from lbproxy.scheduler.reservation import Reservation
 
-MAX_UNSENT = 2000
+MAX_UNSENT = 2000  # Bounds memory while Redis is away.
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
 _Hash = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Placement(msgspec.Struct, array_like=True, gc=False):
+    """A request has been given a backend, or has begun to wait for a cache."""
+
     backend: str
     """Empty if the request waits for a cache."""
     tokens: Count
     blocks: list[_Hash]
     block_ends: list[Count]
-    number: int = 0
-    """0 from a release that does not tell of ends."""
-    model: str | None = None
-    priority: int = 0
-    tenant: str = DEFAULT_TENANT
-    affinity: int | None = None
+    number: int
+    """Names the request in its `End`."""
+    model: str | None
+    priority: int
+    tenant: str
+    affinity: int | None
 
 
 class End(msgspec.Struct, array_like=True, gc=False):
+    """The request of a `Placement` is over, or no longer waits."""
+
     number: int
     served: bool
     """False for a prompt that was not prefilled, and for a wait that was given up."""
 
 
 class Journal:
-    """This replica's news, until it is sent."""
+    """This replica's placements and ends, kept until they are published."""
 
     def __init__(self, on_news: Callable[[], object]) -> None:
         self._on_news = on_news

@@ -11,6 +11,8 @@ from lbproxy.scheduler.queue.fair_queue import Waiter
 
 
 class Peer:
+    """Another replica's open requests, entered in our index, working sets and cache queue."""
+
     def __init__(self, pools: Splitter, find: Callable[[str], Backend | None]) -> None:
         self._scheduler, self._scheduler_of, self._find = pools.decoders, pools.scheduler_of, find
         self._open: dict[int, Entry | Waiter] = {}
@@ -33,13 +35,12 @@ class Peer:
         prompt.priority, prompt.tenant = news.priority, news.tenant
         self._end(news.number, served=True)
         if not news.backend:
-            self._open[news.number] = self._scheduler.admission.hold_remote(prompt)
+            self._open[news.number] = self._scheduler.admission.enqueue_remote(prompt)
         elif backend := self._find(news.backend):
             placer = self._scheduler_of(backend).placer
             match = placer.index.match(prompt)
             uncached = prompt.tokens - match.cached_on(backend)
             self._open[news.number] = placer.record(prompt, match, backend, uncached)
-        self._end(0, served=True)
 
     def _end(self, number: int, *, served: bool) -> None:
         match self._open.pop(number, None):

@@ -1,4 +1,4 @@
-"""The numbers that steer the scheduler. docs/settings.md explains each under the same name."""
+"""The settings that steer the scheduler. docs/settings.md explains each under the same name."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from lbproxy.scheduler.backend import Backend, Group
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """The scheduler's settings, as plain numbers."""
+
     mean_load_factor: float = 1.25
     min_load_threshold: int = 0
     load_slack: float = 0
@@ -26,7 +28,8 @@ class Policy:
     """Whether a waiting request may pass up a free backend for the one that has its prefix."""
 
     @property
-    def holds(self) -> bool:
+    def limits_backends(self) -> bool:
+        """Whether the operator has set a cap or a prefill control."""
         return bool(
             self.max_backend_inflight or self.prefill_budget or self.prefill_delay_factor > 0
         )
@@ -35,7 +38,7 @@ class Policy:
         return self.mean_load_factor * (group.load + 1) / group.weight
 
     def bound(self, backend: Backend, share: float) -> float:
-        """The most requests that a backend may hold and still take another."""
+        """The most requests that a backend may have open and still take another."""
         if backend.easing:
             return share
         return max(self.min_load_threshold, share + self.load_slack)

@@ -1,4 +1,4 @@
-"""A request's claim on a backend."""
+"""A request's place on the backend that was chosen for it."""
 
 from collections.abc import Callable
 from typing import Self
@@ -9,7 +9,7 @@ from lbproxy.scheduler.placement.index import Entry
 
 
 class Reservation:
-    """Counts as load from the moment of the choice until it is released."""
+    """One request on one backend. It counts as load from the choice until `release`."""
 
     __slots__ = (
         "_end_prefill",
@@ -17,12 +17,12 @@ class Reservation:
         "ahead",
         "backend",
         "cached_tokens",
-        "charge",
         "ended_in_tool_call",
         "entry",
         "estimate",
         "first_choice",
         "granted_at",
+        "pending_tokens",
         "prefilled",
         "reason",
         "released",
@@ -42,7 +42,7 @@ class Reservation:
         self.first_choice: Backend | None = None
         self.ring_steps = self.tokens = self.cached_tokens = 0
         self.granted_at = self.waited = 0.0
-        self.charge = 0  # Its part of the backend's pending tokens; 0 once prefill is over.
+        self.pending_tokens = 0  # Its part of the backend's `pending`; 0 once prefill is over.
         self.ahead = 0  # The backend's pending tokens when it was granted, its own included.
         self.estimate: Timer | None = None  # Ends the prefill of a call that is not streamed.
         self.entry: Entry | None = None
@@ -54,7 +54,7 @@ class Reservation:
         self._end_prefill, self._release = end_prefill, release
 
     def first_token(self) -> None:
-        if self.charge:
+        if self.pending_tokens:
             self._end_prefill(self)
 
     def release(self) -> None:

@@ -1,10 +1,14 @@
-"""The one entrance to routing: grants a reservation now, or has the request wait for one."""
+"""The scheduler's entrance: grants a reservation now, or has the request wait for one.
+
+A request may wait for two things, in this order:
+
+1. Room for its conversation in a cache: `admission/admission.py`.
+2. A backend that is up and under the operator's limits: `queue/placement_queue.py`.
+"""
 
 import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
-from itertools import islice
 from math import inf
 
 from lbproxy import errors
@@ -17,18 +21,15 @@ from lbproxy.scheduler.placement.candidates import Candidates, Choice, Strategy
 from lbproxy.scheduler.placement.placer import Placer
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.prompt import Prompt
-from lbproxy.scheduler.queue.fair_queue import ModelQueue, Queue, Reach, Waiter
+from lbproxy.scheduler.queue.fair_queue import Reach, Waiter
 from lbproxy.scheduler.queue.order import FirstCome, QueueOrder
-from lbproxy.scheduler.queue.ready_queues import ReadyQueues
+from lbproxy.scheduler.queue.placement_queue import PlacementQueue
 from lbproxy.scheduler.reservation import Reservation
-
-LOOKAHEAD = 16
-MIN_CACHE_GAIN = 512  # Fewer tokens than this are not worth leaving a backend idle for.
-PATIENCE_FACTOR = 4  # A request waits for its cache this many times the prefill that it saves,
-MAX_PATIENCE = 2.0  # but no more seconds than this.
 
 
 class Scheduler:
+    """Places requests on one pool of backends. Call `place`, and `enqueue` if that gives None."""
+
     def __init__(
         self,
         policy: Policy,
@@ -38,19 +39,20 @@ class Scheduler:
         tenant_weights: Mapping[str, float] | None = None,
     ) -> None:
         self.policy, self._weights = policy, tenant_weights
-        self.queue = Queue(policy.max_queue, policy.max_queue_bytes, tenant_weights or {})
         self.placer = Placer(policy, strategy, clock, self._serve_queue)
         self.backend_set, self.index = self.placer.backend_set, self.placer.index
         self._clock, self._order = clock, order or FirstCome()
         self.admission = Admission(
             policy, self.placer, clock, self._order, tenant_weights or {}, self._send_admitted
         )
-        self._ready, self._ready_version = ReadyQueues(), 0
-        self._serving = False
+        self._unplaced = PlacementQueue(
+            policy, self.placer, clock, self._order, tenant_weights or {}, self._send_dequeued
+        )
+        self.queue = self._unplaced.queue
         self.peers: int | None = None  # The replicas that report their load, if any could.
 
     def sibling(self, policy: Policy) -> "Scheduler":
-        """One for other backends, which places and orders requests alike."""
+        """A scheduler for another pool of backends, which places and orders requests alike."""
         return Scheduler(policy, self.placer.strategy, self._clock, self._order, self._weights)
 
     def add(self, backends: Collection[Backend]) -> None:
@@ -69,17 +71,17 @@ class Scheduler:
         self.backend_set.invalidate()
         backends = list(self.backend_set)
         self.index.resize(backends)
-        self.placer.pace.fleet_size = len(backends) or 1
+        self.placer.first_tokens.fleet_size = len(backends) or 1
         self._serve_queue()
 
     @contextlib.contextmanager
     def one_change(self) -> Iterator[None]:
         """Nobody who waits is served or refused until the block ends."""
-        self._serving = True
+        self._unplaced.is_serving = True
         try:
             yield
         finally:
-            self._serving = False
+            self._unplaced.is_serving = False
             self.refresh()
 
     def set_peer_load(self, backend: Backend, requests: int, tokens: int) -> None:
@@ -114,7 +116,7 @@ class Scheduler:
         placer = self.placer
         group = placer.eligible(prompt.model, tried, only)
         if not group.members:
-            if self._may_wait_for_backend(prompt.model, only):
+            if self._unplaced.may_wait_for_backend(prompt.model, only):
                 return None
             raise errors.no_backend()
         is_new = not admitted and only is None
@@ -123,12 +125,14 @@ class Scheduler:
         can_wait = self.queue.has_room(prompt)
         # Others were first, if only for another model of the same backends. But a queue that
         # other models have filled must not keep this request from a free backend.
-        if self._ready.lines and (can_wait or Reach.of(prompt, tried, only) in self.queue.lines):
+        if self._unplaced.has_ready and (
+            can_wait or Reach.of(prompt, tried, only) in self.queue.lines
+        ):
             return None
         if (candidates := placer.candidates(prompt, group)) is None:
             return None
         some_are_full = len(candidates.backends) < len(group.members)
-        if can_wait and some_are_full and self._cache_gain(candidates, group.members):
+        if can_wait and some_are_full and self._unplaced.cache_gain(candidates, group.members):
             return None
         return placer.grant(prompt, candidates, self._choose(prompt, candidates, only))
 
@@ -158,41 +162,19 @@ class Scheduler:
         waiter, admission = Waiter(prompt, deliver, self._clock.time()), self.admission
         group = self.placer.eligible(prompt.model, tried, only)
         if not admitted and only is None and self._waits_for_cache(prompt, group):
-            admission.hold(waiter, tried)
+            admission.enqueue(waiter, tried)
             return waiter
         # Those that wait for a cache and those that wait for a backend share the limits.
         while not self.queue.has_room(prompt, beside=admission.queue) and admission.admit_first():
             pass
-        self._wait_for_backend(waiter, tried, only)
+        self._unplaced.add(waiter, tried, only)
         return waiter
-
-    def _wait_for_backend(
-        self, waiter: Waiter, tried: Collection[Backend], only: Collection[Backend] | None
-    ) -> None:
-        prompt, match = waiter.prompt, self.index.match(waiter.prompt)
-        has_backend = bool(self.placer.eligible(prompt.model, tried, only).members)
-        if not has_backend and not self._may_wait_for_backend(prompt.model, only):
-            return waiter.deliver(errors.no_backend())
-        # Whatever comes up after an outage is worth another try.
-        reach = Reach.of(prompt, tried if has_backend else (), only)
-        place = self._order.place(prompt, max(1, prompt.tokens - match.tokens), waiter.since)
-        while not self.queue.has_room(prompt):
-            if (victim := self.queue.victim(prompt, reach, place)) is None:
-                return waiter.deliver(errors.queue_full())
-            self._refuse(victim, errors.queue_full())
-        line = self.queue.add(waiter, reach, place)
-        limit = self.policy.queue_timeout if has_backend else self.policy.no_backend_wait
-        waiter.deadline = self._clock.call_later(limit, partial(self._expire, waiter, limit))
-        if has_backend:
-            self._enlist(line)
-        return self._serve_queue()
 
     def cancel(self, waiter: Waiter) -> None:
         if waiter in self.admission.waiters:
             self.admission.remove(waiter, served=False)
         elif waiter.lane is not None:
-            self._dequeue(waiter, served=False)
-            self._serve_queue()
+            self._unplaced.cancel(waiter)
 
     def preview(
         self, prompt: Prompt, tried: Collection[Backend] = ()
@@ -202,7 +184,7 @@ class Scheduler:
         if (candidates := self.placer.candidates(prompt, group)) is None:
             return None
         candidates.scores, strategy = {}, self.placer.strategy
-        with contextlib.suppress(TypeError, copy.Error):  # A user's class may hold a lock.
+        with contextlib.suppress(TypeError, copy.Error):  # A user's class may contain a lock.
             strategy = copy.deepcopy(strategy)
         choice = self.admission.choose(prompt, candidates)
         return candidates, choice or strategy.choose(prompt, candidates)
@@ -217,11 +199,11 @@ class Scheduler:
         Raises the `ProxyError` that it would get. Changes nothing.
         """
         group, reach = self.placer.eligible(prompt.model, (), None), Reach.of(prompt, (), None)
-        if not (group.members or self._may_wait_for_backend(prompt.model, None)):
+        if not (group.members or self._unplaced.may_wait_for_backend(prompt.model, None)):
             raise errors.no_backend()
         has_room = self.queue.has_room(prompt)
         if candidates and not (self.policy.prefill_budget and reach in self.queue.lines):
-            return has_room and self._cache_gain(candidates, group.members) > 0
+            return has_room and self._unplaced.cache_gain(candidates, group.members) > 0
         place = self._order.place(prompt, prompt.tokens, self._clock.time())
         if not (has_room or self.queue.victim(prompt, reach, place)):
             raise errors.queue_full()
@@ -239,142 +221,33 @@ class Scheduler:
     def _waits_for_cache(self, prompt: Prompt, group: Group) -> str | None:
         """With no room to wait, a request is sent rather than refused."""
         has_room = self.admission.queue.has_room(prompt, beside=self.queue)
-        return self.admission.obstacle(prompt, group) if has_room else None
+        return self.admission.why_wait(prompt, group) if has_room else None
 
     def _send_admitted(
         self, waiter: Waiter, barred: Collection[Backend], backend: Backend | None
     ) -> None:
         prompt = waiter.prompt
         group = self.placer.eligible(prompt.model, barred, None)
-        candidates = None if self._ready.lines else self.placer.candidates(prompt, group)
+        candidates = None if self._unplaced.has_ready else self.placer.candidates(prompt, group)
         if candidates is None:
-            self._wait_for_backend(waiter, barred, None)
+            self._unplaced.add(waiter, barred, None)
         elif backend is not None and backend in candidates.backends:
             self._grant(waiter, candidates, Choice(backend, "room"))
         else:
             self._grant(waiter, candidates, self._choose(prompt, candidates, None))
 
+    def _send_dequeued(
+        self, waiter: Waiter, candidates: Candidates, only: Collection[Backend] | None
+    ) -> None:
+        self._grant(waiter, candidates, self._choose(waiter.prompt, candidates, only))
+
+    def _serve_queue(self) -> None:
+        if self.queue.count:
+            self._unplaced.serve()
+
     def _grant(self, waiter: Waiter, candidates: Candidates, choice: Choice) -> None:
         reservation = self.placer.grant(waiter.prompt, candidates, choice)
         reservation.waited = reservation.granted_at - waiter.since
-        if self._serving:
+        if self._unplaced.is_serving:
             self.placer.batch.add(reservation.backend)
         waiter.deliver(reservation)
-
-    def _may_wait_for_backend(self, model: str | None, only: Collection[Backend] | None) -> bool:
-        """True in a pause, or in an outage that the operator has asked us to sit out."""
-        if self._is_on_hold(model, only):
-            return True
-        if only is not None or self.policy.no_backend_wait <= 0:
-            return False
-        return not self.placer.eligible(model, (), None).members
-
-    def _is_on_hold(self, model: str | None, only: Collection[Backend] | None) -> bool:
-        is_held = self.backend_set.paused_until(model, only) == inf
-        return is_held and not self.placer.eligible(model, (), only).members
-
-    def _serve_queue(self) -> None:
-        if not self.queue.count or self._serving:  # `deliver` may call back into the scheduler.
-            return
-        self._serving = True
-        try:
-            while self._serve_one():
-                pass
-        finally:
-            self._serving = False
-            self.placer.batch.clear()
-
-    def _serve_one(self) -> bool:
-        """Answer one waiting request, if any can be. Lines take turns by their first requests."""
-        if self._ready_version != self.backend_set.version:
-            self._ready, self._ready_version = ReadyQueues(), self.backend_set.version
-            for line in list(self.queue.lines.values()):
-                self._enlist(line)
-            return True
-        closed: set[Backend] = set()
-        for pool, lines in self._ready.pools(closed):
-            front = (waiter for line in lines for waiter in line.front(LOOKAHEAD))
-            for waiter in islice(front, LOOKAHEAD):
-                if (served := self._serve(waiter, closed)) is None:
-                    closed |= pool  # Nobody overtakes it, or a large prompt would never go.
-                    break
-                if served:
-                    return True
-        return False
-
-    def _enlist(self, line: ModelQueue) -> None:
-        """Put a line on the rota. Without backends, it waits for a change or is refused."""
-        if line in self._ready.lines:
-            self._ready.update(line)
-        elif backends := self.placer.eligible(*line.reach).members:
-            self._ready.add(line, frozenset(backends))
-        elif not self._may_wait_for_backend(line.reach.model, line.reach.only):
-            while line.lanes:
-                self._refuse(line.head(), errors.no_backend())
-
-    def _serve(self, waiter: Waiter, closed: set[Backend]) -> bool | None:
-        """Return whether it went, or None if it fits nowhere."""
-        assert waiter.lane is not None
-        placer, prompt, reach = self.placer, waiter.prompt, waiter.lane.line.reach
-        group = placer.eligible(*reach)
-        candidates = placer.candidates(prompt, group)
-        if candidates and closed:
-            candidates.backends = {b: None for b in candidates.backends if b not in closed}
-        if candidates is None or not candidates.backends:
-            return None
-        if waiter.patient and (gain := self._cache_gain(candidates, group.members)):
-            if waiter.patience is None:
-                patience = min(MAX_PATIENCE, PATIENCE_FACTOR * gain)
-                waiter.patience = self._clock.call_later(patience, partial(self._hurry, waiter))
-            return False
-        self._dequeue(waiter, served=True)
-        self._grant(waiter, candidates, self._choose(prompt, candidates, reach.only))
-        return True
-
-    def _cache_gain(self, candidates: Candidates, eligible: Collection[Backend]) -> float:
-        """The seconds of prefill saved by waiting for a backend that has no room now."""
-        match = candidates.match
-        if match.tokens < MIN_CACHE_GAIN or not self.policy.waits_for_cache:
-            return 0
-        for holder in self.index.holders(match.path[-1][0], 1):
-            if holder in eligible and holder not in candidates.backends:
-                at_hand = max(map(candidates.cached_tokens, candidates.backends))
-                if (tokens := candidates.cached_tokens(holder) - at_hand) >= MIN_CACHE_GAIN:
-                    return holder.prefill.seconds_for(tokens)
-        return 0
-
-    def _hurry(self, waiter: Waiter) -> None:
-        waiter.patient = False
-        self._serve_queue()
-
-    def _expire(self, waiter: Waiter, waited: float) -> None:
-        assert waiter.lane is not None
-        model, _, only = waiter.lane.line.reach
-        now = self._clock.time()
-        pause_end = (
-            now if self._is_on_hold(model, only) else self.backend_set.paused_until(model, only)
-        )
-        if 0 < (grace := pause_end + self.policy.queue_timeout - now) < inf:  # It starts anew.
-            waiter.deadline = self._clock.call_later(grace, partial(self._expire, waiter, waited))
-        elif not self._may_wait_for_backend(model, only):
-            self._refuse(waiter, errors.queue_timeout())
-        elif waited >= (limit := self.policy.no_backend_wait):
-            self._refuse(waiter, errors.no_backend())
-        else:  # The last backend went away while it waited for room.
-            expire = partial(self._expire, waiter, limit)
-            waiter.deadline = self._clock.call_later(limit - waited, expire)
-        self._serve_queue()
-
-    def _refuse(self, waiter: Waiter, reason: ProxyError) -> None:
-        self._dequeue(waiter, served=False)
-        waiter.deliver(reason)
-
-    def _dequeue(self, waiter: Waiter, *, served: bool) -> None:
-        assert waiter.lane is not None
-        line = waiter.lane.line
-        self.queue.remove(waiter, served=served)
-        self._ready.update(line)
-        for timer in (waiter.deadline, waiter.patience):
-            if timer:
-                timer.cancel()
-        waiter.deadline = waiter.patience = None

@@ -56,7 +56,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             mean = (sum(b.load for b in allowed) + 1) / sum(b.weight for b in allowed)
             within = [b for b in allowed if b.load <= 1.25 * mean * b.weight + policy.load_slack]
             # Only a cap or a prefill control can leave nobody within the bound.
-            assert chosen in within or (policy.holds and not {*within} & {*candidates.backends})
+            assert chosen in within or (
+                policy.limits_backends and not {*within} & {*candidates.backends}
+            )
 
     @rule(
         name=st.integers(0, 3),
@@ -120,7 +122,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.harness.wait(seconds)
 
     @invariant()
-    def counts_equal_the_open_bookings(self):
+    def counts_equal_the_open_reservations(self):
         reservations = [
             r.reservation for r in self.sent if r.reservation and not r.reservation.released
         ]
@@ -128,14 +130,18 @@ class SchedulerMachine(RuleBasedStateMachine):
             own = [reservation for reservation in reservations if reservation.backend is backend]
             assert backend.load == backend.inflight == len(own)
             assert (
-                backend.backlog == backend.pending == sum(reservation.charge for reservation in own)
+                backend.backlog
+                == backend.pending
+                == sum(reservation.pending_tokens for reservation in own)
             )
-            assert backend.prefill.decoding == sum(not reservation.charge for reservation in own)
+            assert backend.prefill.decoding == sum(
+                not reservation.pending_tokens for reservation in own
+            )
             for group in backend.groups:
                 assert group.load == sum(member.load for member in group.members)
 
     @invariant()
-    def the_queue_holds_exactly_the_unanswered(self):
+    def the_queue_has_exactly_the_unanswered(self):
         queue, waiting = self.scheduler.queue, sum(request.waiting for request in self.sent)
         assert queue.count == sum(depth for *_, depth in queue.depths()) == waiting
         assert waiting <= self.scheduler.policy.max_queue

@@ -1,11 +1,11 @@
-"""Lets conversations take turns in caches that cannot hold them all. See docs/working-set.md.
+"""Lets conversations take turns in caches that cannot keep them all. See docs/working-set.md.
 
 Nothing here acts until a cache overflows. Then:
 
 - A resident, whose conversation is in a backend's working set, goes there at once. So does a
   short prompt, anywhere.
-- Any other request needs room in a working set, and waits for it in line. Only a backend
-  with nothing to do takes it without.
+- Any other request needs room in a working set, and waits for it in the cache queue. Only a
+  backend with nothing to do takes it without.
 - A resident gives up its place, between two turns, if the cache is overfull or if the place is
   claimed: by a better priority, or by a request that has waited long enough.
 """
@@ -19,6 +19,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from lbproxy.scheduler.admission.cache import FILL
+from lbproxy.scheduler.admission.room import Claim, Room, tokens_needed
 from lbproxy.scheduler.backend import Backend, Group
 from lbproxy.scheduler.clock import Clock, Timer
 from lbproxy.scheduler.placement.candidates import Candidates, Choice
@@ -29,22 +30,19 @@ from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.queue.fair_queue import ModelQueue, Queue, Reach, Waiter
 from lbproxy.scheduler.queue.order import QueueOrder
 
-PATIENCE = 4  # In times to prefill a whole cache, when as many tokens wait as the caches hold.
+PATIENCE = 4  # In times to prefill a whole cache, when as many tokens wait as fit the caches.
 MIN_TURNS = 4  # That a resident gets for its prefill, before an equal may claim its place.
 OVERFULL_FOR_THE_URGENT = 1.1  # Until then, residents of a worse priority are left to make room.
+# How often the queue is looked at. A slower look leaves room unused; a faster one only costs CPU.
 LOOKS_PER_PAUSE = 16
 MIN_LOOK_SECONDS, MAX_LOOK_SECONDS = 0.01, 1.0
-FRONT_PER_BACKEND, MAX_FRONT = 4, 256
-MAX_PLACES_KEPT = 10_000
-
-
-class _Claim(NamedTuple):
-    tokens: int
-    priority: int
-    overdue: bool
+FRONT_PER_BACKEND, MAX_FRONT = 4, 256  # The requests that one look considers; bounds its cost.
+MAX_PLACES_KEPT = 10_000  # For clients that hung up and may ask again; bounds memory.
 
 
 class _Want(NamedTuple):
+    """What a waiting request needs."""
+
     tokens: int
     """That the request would add to the working set."""
     barred: Collection[Backend]
@@ -69,6 +67,8 @@ Send = Callable[[Waiter, Collection[Backend], Backend | None], None]
 
 
 class Admission:
+    """The cache queue, and the decision of who enters a cache when."""
+
     def __init__(
         self,
         policy: Policy,
@@ -87,7 +87,7 @@ class Admission:
         self._policy, self._placer, self._clock, self._order = policy, placer, clock, order
         self._working_set, self._send = placer.working_set, send
         self._waiting_tokens: defaultdict[Reach, int] = defaultdict(int)
-        self._claims: dict[Backend, list[_Claim]] = {}
+        self._room = Room(placer.working_set)
         self._first_asked: OrderedDict[tuple[str, int], float] = OrderedDict()
         self._entering: dict[Reach, Waiter] = {}  # Admitted, but in the queue for a free backend.
         self._timer: Timer | None = None
@@ -100,18 +100,18 @@ class Admission:
     def governs(self, group: Group) -> bool:
         return self.enabled and not group.members.keys().isdisjoint(self.overflowing)
 
-    def obstacle(self, prompt: Prompt, group: Group) -> str | None:
+    def why_wait(self, prompt: Prompt, group: Group) -> str | None:
         """Why a new request has to wait, if it has to. Changes nothing."""
         if not self._concerns(prompt, group):
             return None
         self._working_set.expire()
         match = self._placer.index.match(prompt)
-        if home := self._home(prompt, match, group.members):
+        if home := self._room.home(prompt, match, group.members):
             return self._reason_to_yield(prompt, match, home) if home.load else None
         if any(_overlaps(reach, group) for reach in self.queue.lines):
             return "other conversations are waiting for room in a cache"
-        backend = self._best_place(prompt, match, group.members)
-        if self._fits(prompt, match, backend) or not backend.load:
+        backend = self._room.best_place(prompt, match, group.members)
+        if self._room.fits(prompt, match, backend) or not backend.load:
             return None
         return "no cache has room for its conversation"
 
@@ -120,11 +120,11 @@ class Admission:
         if not self._concerns(prompt, candidates.group):
             return None
         match, backends = candidates.match, candidates.backends
-        if home := self._home(prompt, match, backends):
+        if home := self._room.home(prompt, match, backends):
             return Choice(home, "cache") if candidates.within_bound(home) else None
-        return Choice(self._best_place(prompt, match, backends), "room")
+        return Choice(self._room.best_place(prompt, match, backends), "room")
 
-    def hold(self, waiter: Waiter, barred: Collection[Backend] = ()) -> None:
+    def enqueue(self, waiter: Waiter, barred: Collection[Backend] = ()) -> None:
         prompt, working_set = waiter.prompt, self._working_set
         match = self._placer.index.match(prompt)
         if before := working_set.previous(match):
@@ -136,7 +136,7 @@ class Admission:
         waiter.asked_at = self._first_asked[key] = since if now - since < 2 * limit else now
         if len(self._first_asked) > MAX_PLACES_KEPT + self.queue.count:
             self._first_asked.popitem(last=False)
-        lingering = before.own if before and before.run else 0
+        lingering = before.own if before and before.node else 0
         need = max(1, prompt.tokens - match.live_tokens() + lingering)
         self.waiters[waiter] = _Want(need, barred)
         reach = _reach(self._group_of(waiter))
@@ -149,11 +149,11 @@ class Admission:
                 self._placer.journal.began(waiter, prompt, None)
         self._look_soon()
 
-    def hold_remote(self, prompt: Prompt) -> Waiter:
+    def enqueue_remote(self, prompt: Prompt) -> Waiter:
         """Keep a place in the line for another replica's request."""
         waiter = Waiter(prompt, lambda _: None, self._clock.time())
         waiter.is_remote = True
-        self.hold(waiter)
+        self.enqueue(waiter)
         return waiter
 
     def remove(self, waiter: Waiter, *, served: bool) -> None:
@@ -165,7 +165,7 @@ class Admission:
             del self._waiting_tokens[reach]
             self._entering.pop(reach, None)
         if not self.waiters:
-            self._claims.clear()
+            self._room.claims.clear()
         if served:
             self._first_asked.pop(_identity(waiter.prompt), None)
         if self._placer.journal and not waiter.is_remote:
@@ -209,30 +209,16 @@ class Admission:
         is_long = bool(prompt.blocks) and not self._working_set.is_short(prompt.tokens)
         return is_long and self.governs(group)
 
-    def _home(self, prompt: Prompt, match: Match, among: Collection[Backend]) -> Backend | None:
-        """The backend on which the request is resident: most of it is live there."""
-        for run, _, tokens in reversed(match.path):
-            if 2 * tokens < prompt.tokens:
-                break
-            if homes := [backend for backend in run.pins if backend in among]:
-                return max(homes, key=self._unclaimed)
-        if prompt.affinity is not None and not self._working_set.previous(match):
-            visit = self._working_set.sessions.get(prompt.affinity)
-            # Its history was summed up or rewritten. With a turn open, it is another conversation.
-            if visit and visit.ended_at is not None and visit.backend in among:
-                return visit.backend
-        return None
-
     def _reason_to_yield(self, prompt: Prompt, match: Match, home: Backend) -> str | None:
         cache, is_urgent = home.cache, self.queue.has_worse_than(prompt.priority)
         limit = cache.tokens * (OVERFULL_FOR_THE_URGENT if is_urgent else 1)
-        if cache.working_set + _need(prompt, match, home) > limit:
+        if cache.working_set + tokens_needed(prompt, match, home) > limit:
             return "its backend's cache is overfull"
         before = self._working_set.previous(match)
         had_turns = before is not None and before.turns >= MIN_TURNS
         claimed = sum(
             tokens
-            for tokens, priority, overdue in self._claims.get(home, ())
+            for tokens, priority, overdue in self._room.claims.get(home, ())
             if priority < prompt.priority or (priority == prompt.priority and overdue and had_turns)
         )
         if claimed and cache.working_set + claimed > FILL * cache.tokens:
@@ -240,7 +226,7 @@ class Admission:
         return None
 
     def _look_soon(self) -> None:
-        """Room comes as pauses run out, with no event to show it."""
+        """The queue is polled: room comes as residencies expire, which is no event."""
         if self._timer is None and self.waiters:
             seconds = self._working_set.pause_seconds / LOOKS_PER_PAUSE
             seconds = min(MAX_LOOK_SECONDS, max(MIN_LOOK_SECONDS, seconds))
@@ -249,7 +235,7 @@ class Admission:
     def _look(self) -> None:
         self._timer = None
         self._working_set.expire()
-        self._claims.clear()
+        self._room.claims.clear()
         for line in sorted(self.queue.lines.values(), key=ModelQueue.urgency):
             entering = self._entering.get(line.reach)
             if not line.lanes or (entering and entering.lane):
@@ -273,7 +259,7 @@ class Admission:
         for member in group.members:
             member.cache.wanted = True
         idle = [backend for backend in group.members if not backend.load]
-        by_room = sorted((-self._unclaimed(b), n, b) for n, b in enumerate(group.members))
+        by_room = sorted((-self._room.unclaimed(b), n, b) for n, b in enumerate(group.members))
         length = min(MAX_FRONT, FRONT_PER_BACKEND * len(group.members))
         front, in_order = deque(line.front(length)), True
         for _ in range(MAX_FRONT):
@@ -284,14 +270,19 @@ class Admission:
                 continue
             prompt, (_, number, roomiest) = waiter.prompt, by_room[0]
             match = self._placer.index.match(prompt)
-            backend = self._former_home(prompt, match, group.members)
-            if backend is None and self._fits(prompt, match, roomiest):
+            backend = self._room.former_home(prompt, match, group.members)
+            if backend is None and self._room.fits(prompt, match, roomiest):
                 backend = roomiest
             while backend is None and idle:
                 backend = None if (last := idle.pop()).load else last
             if backend is None or waiter.is_remote:
-                need, overdue = _need(prompt, match, roomiest), waiter.asked_at < overdue_since
-                self._claims.setdefault(roomiest, []).append(_Claim(need, prompt.priority, overdue))
+                need, overdue = (
+                    tokens_needed(prompt, match, roomiest),
+                    waiter.asked_at < overdue_since,
+                )
+                self._room.claims.setdefault(roomiest, []).append(
+                    Claim(need, prompt.priority, overdue)
+                )
                 in_order = False
             else:
                 self._admit(waiter, backend)
@@ -302,42 +293,18 @@ class Admission:
                     return
                 if in_order:  # It may now be another tenant's turn.
                     front = deque(line.front(length))
-            heapq.heapreplace(by_room, (-self._unclaimed(roomiest), number, roomiest))
+            heapq.heapreplace(by_room, (-self._room.unclaimed(roomiest), number, roomiest))
 
     def _is_for(self, waiter: Waiter, group: Group) -> bool:
         own = self._group_of(waiter)
         return own is group or own.members.keys() == group.members.keys()
 
-    def _best_place(self, prompt: Prompt, match: Match, among: Collection[Backend]) -> Backend:
-        if former := self._former_home(prompt, match, among):
-            return former
-        roomiest = max(among, key=lambda b: self._room(b) + match.live_on(b))
-        if self._fits(prompt, match, roomiest):
-            return roomiest
-        return next((backend for backend in among if not backend.load), roomiest)
-
-    def _former_home(
-        self, prompt: Prompt, match: Match, among: Collection[Backend]
-    ) -> Backend | None:
-        """Where some of it may still be cached, if it fits there."""
-        before = self._working_set.previous(match)
-        if before and before.backend in among and self._fits(prompt, match, before.backend):
-            return before.backend
-        return None
-
-    def _unclaimed(self, backend: Backend) -> float:
-        """Its room once those that are leaving have left, and those that wait for it are in."""
-        claimed = sum(claim.tokens for claim in self._claims.get(backend, ()))
-        return FILL * backend.cache.tokens - backend.cache.working_set - claimed
-
-    def _room(self, backend: Backend) -> float:
-        return self._unclaimed(backend) - backend.cache.leaving
-
-    def _fits(self, prompt: Prompt, match: Match, backend: Backend) -> bool:
-        return _need(prompt, match, backend) <= self._room(backend)
-
     def _patience(self, line: ModelQueue, group: Group) -> float:
-        """Each swap costs a prefill. By the root, waits and that cost share a growing line."""
+        """How long a request waits before it may take an equal's place.
+
+        Each swap costs a prefill, so a longer line must be paid for in longer waits or in lower
+        throughput. The square root splits it between the two.
+        """
         caches = [backend.cache for backend in group.members]
         excess = self._waiting_tokens[line.reach] / sum(cache.tokens for cache in caches)
         refills = [c.tokens * seconds for c in caches if (seconds := c.payoff.token_seconds)]
@@ -355,7 +322,3 @@ def _overlaps(reach: Reach, group: Group) -> bool:
 
 def _identity(prompt: Prompt) -> tuple[str, int]:
     return prompt.tenant, prompt.blocks[-1]
-
-
-def _need(prompt: Prompt, match: Match, backend: Backend) -> int:
-    return prompt.tokens - match.live_on(backend)

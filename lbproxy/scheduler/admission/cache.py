@@ -1,36 +1,38 @@
-"""One backend's cache: how large it really is, and whether its conversations have outgrown it.
+"""One backend's KV cache: its real size, and whether its conversations have outgrown it.
 
 Reported sizes mislead: they leave out most offload tiers, hybrid models count other units, and our
-token counts are estimates. So the size is only a first guess, which `Evidence` corrects.
+token counts are estimates. So the size is only a first guess, which each `HitSample` corrects.
+`Cache.overflows` is what starts and stops admission.
 """
 
 from math import inf
 from typing import NamedTuple
 
-from lbproxy.scheduler.admission.evidence import Evidence
+from lbproxy.scheduler.admission.hit_sample import HitSample
+from lbproxy.scheduler.admission.lru_stack import LruStack
 from lbproxy.scheduler.admission.payoff import Payoff
-from lbproxy.scheduler.admission.recency import Recency
 
 ASSUMED_TOKENS = 1_000_000  # Of a cache whose size is not given.
 # Misses that would need a cache smaller than this have some other cause.
 LEAST_SHARE_OF_GIVEN, LEAST_TOKENS = 0.25, 4096
-LARGEST_CUT = 0.3
+LARGEST_CUT = 0.3  # Of the size, by one sample: a burst of misses must not empty the backend.
 # While it is in demand, a size that proves right is raised by a step, which grows each time.
 STEP_IF_MEASURED, STEP_IF_GIVEN, STEP_IF_GUESSED, LARGEST_STEP = 0.0002, 0.001, 0.05, 0.15
 STEP_GROWTH = 1.3
-SHORTEST_TRIAL, LONGEST_TRIAL = 0.25, 2  # In prompt tokens, over the size.
+# A sample's prompt tokens over the size. A smaller sample is mostly noise.
+SMALLEST_SAMPLE, LARGEST_SAMPLE = 0.25, 2
 
 FILL = 0.94  # Of a cache; the rest is for answers, and for conversations to grow into.
 SETTLED = 1.1  # Above this, the backend is still working off what came before admission.
 RETURNING = 0.6  # Traffic that repeats less of itself than this has no working set to protect.
 # Shares of a backend's time spent on prefilling again: with requests queued there, and without.
 WASTE, GROSS_WASTE = 0.15, 0.5
-STRANGERS = 1.5  # With this many times our requests, a backend has clients that we cannot hold.
-MEMORY = 0.7  # Of those counts, from one reading to the next.
+FOREIGN_TRAFFIC = 1.5  # With this many times our requests, a backend has other clients too.
+MEMORY = 0.7  # Of those counts, from one reading to the next: one reading can be stale.
 
 
 class Reading(NamedTuple):
-    """From a backend: prompt tokens since the last reading, and its requests now."""
+    """A backend's metrics: prompt tokens since the last reading, and its requests now."""
 
     queried: float
     found: float
@@ -39,6 +41,8 @@ class Reading(NamedTuple):
 
 
 class Cache:
+    """What we know of one backend's cache."""
+
     def __init__(self) -> None:
         self.tokens = ASSUMED_TOKENS
         """Its size, as far as it has been learnt."""
@@ -49,14 +53,14 @@ class Cache:
         self.leaving = 0
         """The tokens of those that have just given up their place."""
         self.overflows = False
-        """Whether it has been seen to lose conversations, and cannot afford to."""
+        """Whether it evicts conversations that return, at a cost that admission can save."""
         self.wanted = False
         """Whether somebody has waited for it since the last reading."""
 
         self.id = 0  # Changes on a restart, which voids the index's entries for it.
         self.written = 0  # Tokens that have passed through it: the index's clock.
-        self.recency = Recency()
-        self.evidence: Evidence | None = None  # None until the backend has reported something.
+        self.lru = LruStack()
+        self.sample: HitSample | None = None  # None until the backend has reported something.
         self.payoff = Payoff()
 
         self._step = STEP_IF_GUESSED
@@ -68,46 +72,44 @@ class Cache:
             self._step = STEP_IF_GIVEN if tokens else STEP_IF_GUESSED
 
     def restart(self, new_id: int) -> None:
-        self.id, self.evidence = new_id, None
+        self.id, self.sample = new_id, None
 
     def read(
         self, reading: Reading, now: float, load: int, token_seconds: float | None, pause: float
     ) -> None:
-        """The rest is our own view: its open requests, its first tokens' pace, the mean pause."""
+        """Learn from a reading, and from our view: open requests, prefill speed, mean pause."""
         seconds, self._read_at = now - self._read_at, now
-        if (evidence := self.evidence) is None:
-            self.evidence = Evidence(now)
+        if (sample := self.sample) is None:
+            self.sample = HitSample(now)
             return
-        evidence.count(reading.queried, reading.found, reading.waiting)
+        sample.count(reading.queried, reading.found, reading.waiting)
         self.payoff.time_prefill(
             reading.queried - reading.found, seconds, self.tokens, token_seconds
         )
-        self.payoff.rest(reading.queried / self.tokens)
+        self.payoff.count_down(reading.queried / self.tokens)
         self._ours = MEMORY * self._ours + load + 1
         self._theirs = MEMORY * self._theirs + reading.running + reading.waiting
-        if self._theirs > STRANGERS * self._ours:
+        if self._theirs > FOREIGN_TRAFFIC * self._ours:
             self.overflows = False
-            evidence.clear(now)
+            sample.clear(now)
             return
         self._consider_stopping(reading.queried, seconds)
         is_wanted, self.wanted = self.wanted, False
-        if evidence.tokens < SHORTEST_TRIAL * min(self.tokens, 2 * self.working_set or inf):
+        if sample.tokens < SMALLEST_SAMPLE * min(self.tokens, 2 * self.working_set or inf):
             return
-        waste = evidence.prefilled_again * self.payoff.token_seconds
-        is_gross = token_seconds is not None and waste > GROSS_WASTE * (now - evidence.since)
-        hurts = is_gross or (evidence.was_congested and waste > WASTE * (now - evidence.since))
-        returns = evidence.returning > RETURNING
-        may_shrink = returns and (hurts or self.overflows) and not self.payoff.is_resting
-        if evidence.found is None or self._correct_size(
-            evidence, evidence.found, may_shrink, is_wanted
-        ):
-            evidence.clear(now)
+        waste = sample.prefilled_again * self.payoff.token_seconds
+        is_gross = token_seconds is not None and waste > GROSS_WASTE * (now - sample.since)
+        hurts = is_gross or (sample.was_congested and waste > WASTE * (now - sample.since))
+        returns = sample.returning > RETURNING
+        may_shrink = returns and (hurts or self.overflows) and not self.payoff.is_backing_off
+        if sample.found is None or self._correct_size(sample, sample.found, may_shrink, is_wanted):
+            sample.clear(now)
             self.overflows &= returns
         if hurts and returns and self.working_set > FILL * self.tokens:
             self.overflows |= self.payoff.is_likely(self.tokens, pause)
 
     def _consider_stopping(self, served: float, seconds: float) -> None:
-        if not self.wanted or self.payoff.is_resting:
+        if not self.wanted or self.payoff.is_backing_off:
             self.overflows &= self.working_set >= self.tokens / 2
         elif self.working_set > SETTLED * self.tokens:
             self.payoff.start_anew()
@@ -115,18 +117,18 @@ class Cache:
             self._give_up()
 
     def _correct_size(
-        self, evidence: Evidence, found: float, may_shrink: bool, is_wanted: bool
+        self, sample: HitSample, found: float, may_shrink: bool, is_wanted: bool
     ) -> bool:
-        """Return whether the evidence is used up."""
-        expected = evidence.hits(self.tokens)
-        doubt = evidence.doubt(expected)
-        if found > expected + doubt:
-            self._grow(evidence.size_for(min(found, evidence.hits(inf)) - doubt / 2))
-        elif found < expected - doubt and may_shrink:
-            self._shrink(evidence.size_for(found + doubt / 2))
-        elif evidence.tokens < LONGEST_TRIAL * self.tokens:
+        """Move the size towards one that explains the hits. Return whether the sample is spent."""
+        expected = sample.hits(self.tokens)
+        margin = sample.margin(expected)
+        if found > expected + margin:
+            self._grow(sample.size_for(min(found, sample.hits(inf)) - margin / 2))
+        elif found < expected - margin and may_shrink:
+            self._shrink(sample.size_for(found + margin / 2))
+        elif sample.tokens < LARGEST_SAMPLE * self.tokens:
             return False
-        elif found >= expected - doubt / 2 and (is_wanted or self.tokens < (self.given or 0)):
+        elif found >= expected - margin / 2 and (is_wanted or self.tokens < (self.given or 0)):
             # A size that is too small keeps conversations from the depths that would show it.
             self.tokens += round(self._step * self.tokens)
             self._step = min(LARGEST_STEP, self._step * STEP_GROWTH)

@@ -1,39 +1,45 @@
-"""Whether holding conversations back gets more from a backend than prefilling for everybody.
+"""Judges whether admission gets more from a backend than prefilling for everybody would.
 
-It does not where prefill is quick beside the pauses: the few that fit then leave the backend idle.
+It pays only if refilling the cache takes longer than a typical pause between turns. Otherwise the
+few admitted conversations leave the GPU idle. Admission is tried where that looks likely, measured
+while it runs, and backed off from if it does not pay.
 """
 
 from math import inf
 
-# Residents send a cacheful in each pause at the most, so prefilling one must take longer than that.
+# Refilling the cache must take this many mean pauses. At 1, admission would only break even.
 LEAST_PAUSES = 1.5
-TRIAL = 3  # In cachefuls of prompt tokens, as are the rests.
-FIRST_REST, REST_GROWTH, LONGEST_REST = 32, 4, 512
+# These are in prompt tokens over the cache's size. A trial spans several turns of each resident.
+TRIAL = 3
+FIRST_BACKOFF, BACKOFF_GROWTH, LONGEST_BACKOFF = 32, 4, 512  # Or a failed trial would soon recur.
+# Prompt tokens served, over those that it could have prefilled. A clear gain resets the backoff.
 LEAST_GAIN, CLEAR_GAIN = 1.0, 1.5
-WITH_DECODING = 1.2  # First tokens show the pace of a backend that does little but prefill.
+WITH_DECODING = 1.2  # Prefill is slower beside decoding than a lone prompt's first token shows.
 
 
 class Payoff:
+    """One backend's prefill speed, and the result of trying admission on it."""
+
     def __init__(self) -> None:
         self.token_seconds = 0.0
         """The time that it takes to prefill a token, beside decoding. 0 until it is known."""
         self._best_token_seconds = inf
         self._missed = self._missed_seconds = 0.0
         self._served = self._served_seconds = 0.0
-        self._rest, self._next_rest = 0.0, FIRST_REST
+        self._backoff, self._next_backoff = 0.0, FIRST_BACKOFF
 
     @property
-    def is_resting(self) -> bool:
-        return self._rest > 0
+    def is_backing_off(self) -> bool:
+        return self._backoff > 0
 
     def is_likely(self, cache_tokens: int, mean_pause: float) -> bool:
         refill_seconds = cache_tokens * self.token_seconds
-        return not self.is_resting and refill_seconds >= LEAST_PAUSES * mean_pause
+        return not self.is_backing_off and refill_seconds >= LEAST_PAUSES * mean_pause
 
     def time_prefill(
         self, missed: float, seconds: float, cache_tokens: int, by_first_tokens: float | None
     ) -> None:
-        """The best rate seen is near the true one, once the backend has been past the cliff."""
+        """Take the best rate seen: a backend that thrashes does little but prefill."""
         self._missed += missed
         self._missed_seconds += seconds
         if self._missed >= cache_tokens / 2:
@@ -44,7 +50,7 @@ class Payoff:
             self.token_seconds = best
 
     def pays(self, served: float, seconds: float, cache_tokens: int) -> bool:
-        """Judge by the prompt tokens that it serves while others wait for it."""
+        """False once it serves fewer prompt tokens, hits included, than it could prefill."""
         self._served += served
         self._served_seconds += seconds
         if self._served < TRIAL * cache_tokens:
@@ -52,16 +58,16 @@ class Payoff:
         gain = self._served * self.token_seconds / self._served_seconds
         self._served, self._served_seconds = self._served / 2, self._served_seconds / 2
         if gain > CLEAR_GAIN:
-            self._next_rest = FIRST_REST
+            self._next_backoff = FIRST_BACKOFF
         return gain >= LEAST_GAIN
 
     def start_anew(self) -> None:
         self._served = self._served_seconds = 0
 
     def give_up(self) -> None:
-        self._rest = self._next_rest
-        self._next_rest = min(LONGEST_REST, self._next_rest * REST_GROWTH)
+        self._backoff = self._next_backoff
+        self._next_backoff = min(LONGEST_BACKOFF, self._next_backoff * BACKOFF_GROWTH)
         self.start_anew()
 
-    def rest(self, cachefuls: float) -> None:
-        self._rest = max(0, self._rest - cachefuls)
+    def count_down(self, tokens_over_size: float) -> None:
+        self._backoff = max(0, self._backoff - tokens_over_size)

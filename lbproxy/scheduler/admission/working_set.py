@@ -1,92 +1,100 @@
-"""Counts the tokens that each backend's live conversations need.
+"""Counts each backend's working set: the tokens that its resident conversations need.
 
-A request is a `Visit` to a backend. It keeps the index's runs of its prompt alive there while it
-is open, and afterwards for about as long as most pauses last. An LRU cache keeps a conversation
-through its pause only if everything else that is used meanwhile fits too, which is just this sum.
+A conversation is resident while it has a request open, and afterwards for about as long as most
+pauses last. An LRU cache keeps a conversation through its pause only if everything else that is
+used meanwhile fits too, which is just this sum.
 """
 
 from collections import OrderedDict, deque
 
-from lbproxy.scheduler.admission.evidence import Lookup
+from lbproxy.scheduler.admission.hit_sample import Lookup
 from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.clock import Clock
-from lbproxy.scheduler.placement.index import Match, Run, Visit
+from lbproxy.scheduler.placement.index import Match, Node, Residency
 from lbproxy.scheduler.prompt import Prompt
 
-NEGLIGIBLE = 2048  # A prompt of which a cache holds this many is not worth counting.
+NEGLIGIBLE = 2048  # A prompt that would fit in a cache this many times is not worth counting.
 SAME_CONVERSATION = 0.9  # The share of a prompt that the next turn repeats: some rewrite the tail.
-SHORT = 0.25  # Of a typical prompt.
+SHORT = 0.25  # Of a typical prompt. Below it, a prefill costs less than any wait for room.
 # A place is kept for longer than 4 in 5 pauses last. The part of a turn covers mere jitter.
 PAUSE_QUANTILE, PAUSE_MARGIN, TURN_MARGIN = 0.8, 1.4, 0.25
-SAMPLES = 256
-MAX_PAUSED = 100_000
+SAMPLES = 256  # The latest pauses, from which those are learnt.
+MAX_PAUSED = 100_000  # Bounds memory.
 
 
 class WorkingSet:
+    """The resident conversations of all backends, and how long their pauses last."""
+
     def __init__(self, clock: Clock) -> None:
         self.typical_tokens = 0.0
         """The size of the prompt to which the average token belongs."""
         self.pause_seconds = 0.0
         """How long a conversation stays live after its answer; 0 until some have come back."""
         self.mean_pause = 0.0
-        """With each counted for no longer than that."""
-        self.sessions: dict[int, Visit] = {}
-        """The latest live visit of each session hint."""
+        """The mean pause, with each counted as `pause_seconds` at most."""
+        self.sessions: dict[int, Residency] = {}
+        """The latest live residency of each session hint."""
         self._clock = clock
-        self._paused: OrderedDict[Visit, None] = OrderedDict()
+        self._paused: OrderedDict[Residency, None] = OrderedDict()
         self._returns: deque[tuple[float, float]] = deque(maxlen=SAMPLES)
         self._unsorted = 0
 
     def is_short(self, tokens: int) -> bool:
         return tokens < SHORT * self.typical_tokens
 
-    def previous(self, match: Match) -> Visit | None:
+    def previous(self, match: Match) -> Residency | None:
         """The turn before, of the conversation that a prompt continues."""
-        visit = match.path[-1][0].visit if match.path else None
-        return visit if visit and match.tokens >= SAME_CONVERSATION * visit.tokens else None
+        residency = match.path[-1][0].residency if match.path else None
+        return (
+            residency
+            if residency and match.tokens >= SAME_CONVERSATION * residency.tokens
+            else None
+        )
 
     def look_up(self, prompt: Prompt, match: Match, backend: Backend) -> Lookup:
         """What the backend will find of the prompt, whatever the size of its cache."""
         blocks, before = match.sent_to(backend), self.previous(match)
         sent = prompt.block_ends[blocks - 1] if blocks else 0
-        repeated = 0 if _is_one_of_a_crowd(prompt, match) else match.tokens
+        repeated = 0 if _branches_off_open_request(prompt, match) else match.tokens
         if not (before and before.own and before.cache_id == backend.cache.id):
             return Lookup(prompt.tokens, repeated, min(sent, match.live_on(backend)))
         shared = min(sent, before.tokens - before.own)
         if before.ended_at is None:
             return Lookup(prompt.tokens, repeated, shared, sent - shared)
-        depth = backend.cache.recency.depth(before.stamp, before.own)
+        depth = backend.cache.lru.depth(before.stamp, before.own)
         return Lookup(prompt.tokens, repeated, shared, sent - shared, depth)
 
     def begin(
         self,
         prompt: Prompt,
-        before: Visit | None,
+        before: Residency | None,
         backend: Backend,
         lookup: Lookup,
-        runs: list[Run],
-    ) -> Visit:
-        """Call once the index has recorded the prompt as `runs`."""
+        nodes: list[Node],
+    ) -> Residency:
+        """Call once the index has recorded the prompt as `nodes`."""
         cache, tokens, now = backend.cache, prompt.tokens, self._clock.time()
-        visit = Visit(backend, cache.id, runs[-1], lookup, tokens, prompt.affinity, now, before)
-        visit.own = tokens - lookup.shared
-        cache.recency.open_tokens += visit.own
-        if cache.evidence:
-            cache.evidence.add(lookup, cache.tokens)
+        residency = Residency(
+            backend, cache.id, nodes[-1], lookup, tokens, prompt.affinity, now, before
+        )
+        residency.own = tokens - lookup.shared
+        cache.lru.open_tokens += residency.own
+        if cache.sample:
+            cache.sample.add(lookup, cache.tokens)
         if before:
             self.note_return(before)
-            if before.run:
-                visit.turns += before.turns
-            if lookup.own:  # Those tokens move to the top, as a part of this visit's.
+            if before.node:
+                residency.turns += before.turns
+            if lookup.own:  # Those tokens move to the top, as a part of this residency's.
                 self._lift(before)
-        for run in runs:
-            run.visit = visit
+        for node in nodes:
+            node.residency = residency
         if prompt.affinity is not None:
-            self.sessions[prompt.affinity] = visit
-        runs[-1].pin(backend)
-        return visit
+            self.sessions[prompt.affinity] = residency
+        nodes[-1].retain(backend)
+        return residency
 
-    def note_return(self, before: Visit) -> None:
+    def note_return(self, before: Residency) -> None:
         if before.ended_at is None or before.returned:
             return
         before.returned = True
@@ -102,72 +110,74 @@ class WorkingSet:
             self.pause_seconds = PAUSE_MARGIN * pause + TURN_MARGIN * turns[count // 2]
             self.mean_pause = sum(min(each, self.pause_seconds) for each in pauses) / count
 
-    def end(self, visit: Visit, *, refused: bool) -> None:
-        cache, lookup = visit.backend.cache, visit.lookup
-        before, visit.before, visit.ended_at = visit.before, None, self._clock.time()
-        cache.recency.open_tokens -= visit.own
+    def end(self, residency: Residency, *, refused: bool) -> None:
+        cache, lookup = residency.backend.cache, residency.lookup
+        before, residency.before, residency.ended_at = residency.before, None, self._clock.time()
+        cache.lru.open_tokens -= residency.own
         if refused:
-            lookup.refused, visit.own = True, 0
+            lookup.refused, residency.own = True, 0
             if before and lookup.own and before.ended_at is not None:
-                before.own, before.stamp = lookup.own, cache.recency.put(lookup.own, cache.tokens)
-            run = visit.run
-            while run and run.visit is visit:
-                run.visit, run = before, run.parent
-            self._drop(visit)
+                before.own, before.stamp = lookup.own, cache.lru.put(lookup.own, cache.tokens)
+            node = residency.node
+            while node and node.residency is residency:
+                node.residency, node = before, node.parent
+            self._drop(residency)
             return
-        visit.stamp = cache.recency.put(visit.own, cache.tokens)
-        weight = min(1, visit.tokens / cache.tokens)
-        self.typical_tokens += (visit.tokens - self.typical_tokens) * weight
-        self._paused[visit] = None
-        if before and before.run and before in self._paused:
+        residency.stamp = cache.lru.put(residency.own, cache.tokens)
+        weight = min(1, residency.tokens / cache.tokens)
+        self.typical_tokens += (residency.tokens - self.typical_tokens) * weight
+        self._paused[residency] = None
+        if before and before.node and before in self._paused:
             del self._paused[before]
             self._drop(before)
-        if visit.is_dismissed:
-            self.dismiss(visit)
+        if residency.is_dismissed:
+            self.dismiss(residency)
         self.expire()
 
-    def dismiss(self, visit: Visit) -> None:
-        """Take a conversation's place. Its blocks are in the way until its pause is over."""
-        if visit.ended_at is None:  # A quick client's next turn can overtake the news of its end.
-            visit.is_dismissed = True
-        elif visit.run:
-            cache = visit.backend.cache
+    def dismiss(self, residency: Residency) -> None:
+        """End a residency early. Its blocks count as `leaving` until it would have expired."""
+        if (
+            residency.ended_at is None
+        ):  # A quick client's next turn can overtake the news of its end.
+            residency.is_dismissed = True
+        elif residency.node:
+            cache = residency.backend.cache
             before = cache.working_set
-            self._drop(visit)
-            visit.leaving = before - cache.working_set
-            cache.leaving += visit.leaving
+            self._drop(residency)
+            residency.leaving = before - cache.working_set
+            cache.leaving += residency.leaving
 
     def expire(self) -> None:
         paused, oldest = self._paused, self._clock.time() - self.pause_seconds
         while paused:
-            visit = next(iter(paused))
-            assert visit.ended_at is not None
-            if visit.ended_at > oldest and len(paused) <= MAX_PAUSED:
+            residency = next(iter(paused))
+            assert residency.ended_at is not None
+            if residency.ended_at > oldest and len(paused) <= MAX_PAUSED:
                 return
-            del paused[visit]
-            self._drop(visit)
-            visit.backend.cache.leaving -= visit.leaving
+            del paused[residency]
+            self._drop(residency)
+            residency.backend.cache.leaving -= residency.leaving
 
-    def _lift(self, visit: Visit) -> None:
-        recency = visit.backend.cache.recency
-        if visit.ended_at is None:
-            recency.open_tokens -= visit.own
+    def _lift(self, residency: Residency) -> None:
+        lru = residency.backend.cache.lru
+        if residency.ended_at is None:
+            lru.open_tokens -= residency.own
         else:
-            recency.take(visit.stamp, visit.own)
-        visit.own = 0
+            lru.take(residency.stamp, residency.own)
+        residency.own = 0
 
-    def _drop(self, visit: Visit) -> None:
-        if visit.run:
-            visit.run.unpin(visit.backend)
-            visit.run = None
-            if visit.session is not None and self.sessions.get(visit.session) is visit:
-                del self.sessions[visit.session]
+    def _drop(self, residency: Residency) -> None:
+        if residency.node:
+            residency.node.release(residency.backend)
+            residency.node = None
+            if residency.session is not None and self.sessions.get(residency.session) is residency:
+                del self.sessions[residency.session]
 
 
-def _is_one_of_a_crowd(prompt: Prompt, match: Match) -> bool:
+def _branches_off_open_request(prompt: Prompt, match: Match) -> bool:
     """It branches off a request that is still open, as questions about a popular document do.
 
-    Those arrive whether or not others are held, so they cannot take turns.
+    Such requests arrive whether or not others wait, so they cannot take turns.
     """
-    latest = match.path[-1][0].visit if 2 * match.tokens > prompt.tokens else None
+    latest = match.path[-1][0].residency if 2 * match.tokens > prompt.tokens else None
     return latest is not None and latest.ended_at is None and not match.continues

@@ -4,20 +4,24 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple, Protocol
 
 from lbproxy.scheduler.backend import Backend, Group
+from lbproxy.scheduler.placement.first_tokens import FirstTokenTimes
 from lbproxy.scheduler.placement.index import Index, Match
-from lbproxy.scheduler.placement.pace import Pace
 from lbproxy.scheduler.placement.ring import Ring
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.prompt import Prompt
 
 
 class Choice(NamedTuple):
+    """A strategy's answer: the backend, and why."""
+
     backend: Backend
     reason: str
     """One of a few fixed words: it becomes a response header and a metric label."""
 
 
 class Strategy(Protocol):
+    """Picks a backend for each request. Users may supply their own."""
+
     def choose(self, prompt: Prompt, candidates: "Candidates") -> Choice:
         """Pick one of `candidates.backends`, without blocking."""
 
@@ -30,8 +34,17 @@ class Candidates:
     """
 
     __slots__ = (
-        "_policy", "backends", "first", "group", "index", "load_per_weight", "match", "pace",
-        "ring", "scores", "steps",
+        "_policy",
+        "backends",
+        "first",
+        "first_tokens",
+        "group",
+        "index",
+        "load_per_weight",
+        "match",
+        "ring",
+        "scores",
+        "steps",
     )  # fmt: skip
 
     def __init__(
@@ -42,12 +55,12 @@ class Candidates:
         ring: Ring,
         index: Index,
         match: Match,
-        pace: Pace,
+        first_tokens: FirstTokenTimes,
     ) -> None:
         self.backends = backends
         """Never empty."""
-        self.index, self.match, self.pace = index, match, pace
-        self.first: Backend | None = None  # Where the ring pointed, before the bound had its say.
+        self.index, self.match, self.first_tokens = index, match, first_tokens
+        self.first: Backend | None = None  # The first on the ring, within the bound or not.
         self.steps = 0  # Backends passed on the ring before one was within the bound.
         self.scores: dict[Backend, float] | None = None  # Collected only for an explanation.
         self._policy, self.ring, self.group = policy, ring, group

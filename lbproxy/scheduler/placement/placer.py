@@ -1,4 +1,4 @@
-"""Chooses a backend and counts the choice, in one synchronous step."""
+"""Lists the backends that can take a request, and keeps the counts of what each was given."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -9,8 +9,8 @@ from lbproxy.scheduler.backend_set import BackendSet
 from lbproxy.scheduler.clock import Clock
 from lbproxy.scheduler.journal import Journal
 from lbproxy.scheduler.placement.candidates import Candidates, Choice, Strategy
+from lbproxy.scheduler.placement.first_tokens import MIN_TIMED_TOKENS, FirstTokenTimes
 from lbproxy.scheduler.placement.index import Entry, Index, Match
-from lbproxy.scheduler.placement.pace import TELLING_TOKENS, Pace
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.reservation import Reservation
@@ -19,17 +19,21 @@ _NEGLIGIBLE_SECONDS = 0.004  # A prefill shorter than any engine step is not wor
 
 
 class Placer:
-    """Owns every count. `on_room` is called whenever a backend may have gained room."""
+    """Grants and releases reservations. `on_room` is called when a backend may have gained room."""
 
     def __init__(
         self, policy: Policy, strategy: Strategy, clock: Clock, on_room: Callable[[], None]
     ) -> None:
-        self.backend_set, self.index, self.pace = BackendSet(policy.replication), Index(), Pace()
+        self.backend_set, self.index, self.first_tokens = (
+            BackendSet(policy.replication),
+            Index(),
+            FirstTokenTimes(),
+        )
         self.strategy, self.working_set = strategy, WorkingSet(clock)
         self.journal: Journal | None = None
         self.batch: set[Backend] = set()  # Backends whose next batch of prompts is being filled.
         self._policy, self._clock, self._on_room = policy, clock, on_room
-        self._holds = policy.holds
+        self._has_limits = policy.limits_backends
         self._grants = 0
 
     def eligible(
@@ -49,12 +53,12 @@ class Placer:
     def candidates(self, prompt: Prompt, group: Group, with_room: bool = True) -> Candidates | None:
         """Those of the group that have room, if any."""
         backends, match = group.members, self.index.match(prompt)
-        if self._holds and with_room:
+        if self._has_limits and with_room:
             backends = {b: None for b in backends if self._has_room(b, prompt, match)}
         if not backends:
             return None
         ring = self.backend_set.ring
-        return Candidates(backends, group, self._policy, ring, self.index, match, self.pace)
+        return Candidates(backends, group, self._policy, ring, self.index, match, self.first_tokens)
 
     def _has_room(self, backend: Backend, prompt: Prompt, match: Match) -> bool:
         policy, prefill = self._policy, backend.prefill
@@ -86,7 +90,7 @@ class Placer:
         if self.journal:
             self.journal.began(reservation, prompt, backend)
         self._begin_prefill(reservation, uncached, prompt.stream)
-        self.shift_load(backend, 1, reservation.charge)
+        self.shift_load(backend, 1, reservation.pending_tokens)
         if backend.standing is Standing.TRIAL:
             backend.standing = Standing.RESERVE
             self.backend_set.invalidate()
@@ -97,18 +101,18 @@ class Placer:
         entry, cache = Entry(prompt, backend, match.sent_to(backend), uncached), backend.cache
         if prompt.tokens * NEGLIGIBLE < cache.tokens or not prompt.blocks:
             self.index.record(prompt, match, backend, uncached)
-            if cache.evidence:
-                cache.evidence.add_tiny(prompt.tokens, prompt.tokens - uncached)
+            if cache.sample:
+                cache.sample.add_tiny(prompt.tokens, prompt.tokens - uncached)
             return entry
         working_set = self.working_set
         before, lookup = working_set.previous(match), working_set.look_up(prompt, match, backend)
         runs = self.index.record(prompt, match, backend, uncached)
-        entry.visit = working_set.begin(prompt, before, backend, lookup, runs)
+        entry.residency = working_set.begin(prompt, before, backend, lookup, runs)
         return entry
 
     def close(self, entry: Entry, *, prefilled: bool) -> None:
-        if entry.visit:
-            self.working_set.end(entry.visit, refused=not prefilled)
+        if entry.residency:
+            self.working_set.end(entry.residency, refused=not prefilled)
         if not prefilled:
             self.index.retract(entry)
 
@@ -120,9 +124,9 @@ class Placer:
 
     def skip_prefill(self, reservation: Reservation) -> None:
         """Another backend computes its prompt, so it adds nothing to this one's backlog."""
-        if reservation.charge:
+        if reservation.pending_tokens:
             reservation.backend.prefill.decoding += 1
-            self._discharge(reservation)
+            self._clear_pending(reservation)
             self._on_room()
 
     def restore_prefill(self, reservation: Reservation, streamed: bool) -> None:
@@ -132,33 +136,35 @@ class Placer:
         self._begin_prefill(
             reservation, reservation.tokens - reservation.cached_tokens or 1, streamed
         )
-        self.shift_load(reservation.backend, 0, reservation.charge)
+        self.shift_load(reservation.backend, 0, reservation.pending_tokens)
 
     def _begin_prefill(self, reservation: Reservation, tokens: int, streamed: bool) -> None:
         backend, prefill = reservation.backend, reservation.backend.prefill
         if not streamed:  # It shows no first token.
             seconds = prefill.seconds_for(backend.pending + tokens)
-            if seconds < _NEGLIGIBLE_SECONDS and not self._holds:
+            if seconds < _NEGLIGIBLE_SECONDS and not self._has_limits:
                 prefill.decoding += 1
                 return
             reservation.estimate = self._clock.call_later(seconds, reservation.first_token)
         if not backend.pending:
             prefill.batch_started = reservation.granted_at
         backend.pending += tokens
-        reservation.charge, reservation.ahead = tokens, backend.pending
+        reservation.pending_tokens, reservation.ahead = tokens, backend.pending
 
     def _end_prefill(self, reservation: Reservation) -> None:
         prefill = reservation.backend.prefill
         if reservation.estimate is None:
             seconds = self._clock.time() - reservation.granted_at
             prefill.learn(reservation.ahead, seconds)
-            if reservation.ahead == reservation.charge > TELLING_TOKENS and _is_new_there(
+            if reservation.ahead == reservation.pending_tokens > MIN_TIMED_TOKENS and _is_new_there(
                 reservation.entry
             ):
-                prefill.learn_cold(reservation.charge, seconds)
-            self.pace.observe(reservation.backend, reservation.charge, reservation.ahead, seconds)
+                prefill.learn_cold(reservation.pending_tokens, seconds)
+            self.first_tokens.observe(
+                reservation.backend, reservation.pending_tokens, reservation.ahead, seconds
+            )
         prefill.decoding += 1
-        self._discharge(reservation)
+        self._clear_pending(reservation)
         self._on_room()
 
     def _release(self, reservation: Reservation) -> None:
@@ -167,25 +173,24 @@ class Placer:
         self.close(reservation.entry, prefilled=reservation.prefilled)
         if self.journal:
             self.journal.ended(reservation, served=reservation.prefilled)
-        if reservation.charge:
-            if (
-                reservation.estimate and reservation.prefilled
-            ):  # The whole answer has beaten the estimate.
+        if reservation.pending_tokens:
+            # The whole answer came before the estimated end of its prefill.
+            if reservation.estimate and reservation.prefilled:
                 backend.prefill.learn(
                     reservation.ahead, self._clock.time() - reservation.granted_at
                 )
-            self._discharge(reservation)
+            self._clear_pending(reservation)
         else:
             backend.prefill.decoding -= 1
         backend.inflight -= 1
         self.shift_load(backend, -1, 0)
         self._on_room()
 
-    def _discharge(self, reservation: Reservation) -> None:
+    def _clear_pending(self, reservation: Reservation) -> None:
         backend, prefill = reservation.backend, reservation.backend.prefill
-        backend.pending -= reservation.charge
-        backend.backlog -= reservation.charge
-        reservation.charge = 0
+        backend.pending -= reservation.pending_tokens
+        backend.backlog -= reservation.pending_tokens
+        reservation.pending_tokens = 0
         if reservation.estimate:
             reservation.estimate.cancel()
             reservation.estimate = None
@@ -201,5 +206,5 @@ class Placer:
 
 
 def _is_new_there(entry: Entry | None) -> bool:
-    """A prompt that we only take for evicted may be cached, and make prefill seem quick."""
+    """Whether most of it was never sent there. One presumed evicted might still be a hit."""
     return entry is not None and 2 * entry.known_blocks < len(entry.prompt.blocks)

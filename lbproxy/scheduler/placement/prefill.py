@@ -1,4 +1,4 @@
-"""What a backend has shown of its prefill, for the score and the controls that pace it."""
+"""A backend's prefill speed, and the state that `PREFILL_DELAY_FACTOR` needs."""
 
 from statistics import median
 
@@ -6,11 +6,13 @@ from lbproxy.scheduler.clock import Timer
 
 # Too high a guess only weakens the pacing. Too low a one invents a backlog that moves chats away.
 _ASSUMED_TOKENS_PER_SECOND = 100_000
-_MEMORY = 0.9
-_COLD_SAMPLES = 15
+_MEMORY = 0.9  # About the last ten samples count.
+_COLD_SAMPLES = 15  # Enough for a median that ignores a stall or an unexpected hit.
 
 
 class PrefillState:
+    """How fast one backend prefills, learnt from first tokens and from its metrics."""
+
     __slots__ = (
         "_cold", "_is_timed", "_seconds", "_tokens", "batch_started", "decoding", "expected",
         "lags", "rest", "taken", "timed_at",
@@ -20,7 +22,7 @@ class PrefillState:
         self.decoding = 0  # Open requests that are past their prefill.
         self.batch_started = 0.0  # When the backend last went from no pending prompt to some.
         self.rest: Timer | None = None  # Runs while new prompts leave the backend to its decoding.
-        # Kept by `Pace`: the seconds that its first tokens took, and should have taken.
+        # Kept by `FirstTokenTimes`: the seconds that its first tokens took, and should have taken.
         self.taken = self.expected = 0.0
         self.timed_at = 0
         self.lags = self._is_timed = False
@@ -30,7 +32,7 @@ class PrefillState:
         self._cold: list[float] = []
 
     def learn_cold(self, tokens: int, seconds: float) -> None:
-        """From a prompt that was prefilled alone and mostly anew: no wrong guess inflates it."""
+        """Learn from a prompt that was new to the backend and had no other ahead of it."""
         self._cold.append(seconds / tokens)
         del self._cold[:-_COLD_SAMPLES]
 

@@ -23,6 +23,8 @@ _OWNER_MASK = 2**_OWNER_BITS - 1
 
 
 class Ring:
+    """Backends' points on a circle of 64-bit keys."""
+
     def __init__(self, replication: int) -> None:
         self._replication = replication
         self._points: SortedList[int] = SortedList()

@@ -1,4 +1,4 @@
-"""The simple strategies, and every strategy's name."""
+"""The simple strategies, and the table of all strategies by name."""
 
 import logging
 import re
@@ -11,10 +11,13 @@ from lbproxy.scheduler.prompt import Prompt
 
 log = logging.getLogger(__name__)
 
+# Without slack, the bound moves conversations off their caches whenever few requests are open.
 ADAPTIVE_LOAD_SLACK = 8
 
 
 class PrefixHash:
+    """Consistent hashing with bounded loads, on the prompt's opening or the session id."""
+
     def choose(self, prompt: Prompt, candidates: Candidates) -> Choice:
         key = prompt.prefix_key if prompt.affinity is None else prompt.affinity
         if key is None:
@@ -24,12 +27,14 @@ class PrefixHash:
 
 
 class LeastLoad:
+    """The backend with the fewest open requests for its weight."""
+
     def choose(self, prompt: Prompt, candidates: Candidates) -> Choice:
         return Choice(candidates.least_loaded(), "load")
 
 
 class RoundRobin:
-    """Smooth weighted turns: each candidate earns its weight, and the richest pays for all."""
+    """Smooth weighted round robin, as in nginx."""
 
     def __init__(self) -> None:
         self._credit: dict[str, float] = {}
@@ -46,7 +51,7 @@ class RoundRobin:
 
 
 class _Guarded:
-    """A fault in a user's strategy costs placement, not the request."""
+    """Wraps a user's strategy: if that fails, the request goes to the least loaded backend."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy

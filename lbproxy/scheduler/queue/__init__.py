@@ -1,1 +1,1 @@
-"""Orders the requests that wait for a backend."""
+"""The queues in which requests wait for a backend, and the order in which they leave."""

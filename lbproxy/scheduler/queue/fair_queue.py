@@ -1,10 +1,9 @@
-"""Waiting requests, in order. No step copies, sorts or scans them.
+"""The fair queue: the data structure in which requests wait, whatever they wait for.
 
-Requests that can go to the same backends share a `ModelQueue`: one for each model, and
-others for those
-tied to a backend or barred from some, which would else hold up the rest. In a line, each priority
-and tenant has a `_Lane`, and lanes are kept in the order of service: by priority, then by
-start-time fair queueing on tokens. All lanes are also kept in the order of eviction.
+Requests that can go to the same backends share a line, a `ModelQueue`. A request that is tied to a
+backend, or barred from some, is in another line, where it cannot block the rest. In a line, each
+pair of priority and tenant has a `_Lane`. Lanes are served by priority, then by start-time fair
+queueing on tokens. No step copies, sorts or scans the requests.
 """
 
 from collections import OrderedDict
@@ -21,9 +20,9 @@ from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
 from lbproxy.scheduler.queue.order import Place
 from lbproxy.scheduler.reservation import Reservation
 
-_ASSUMED_OUTPUT_TOKENS = 256
-_MAX_OUTPUT_CHARGE = 4096  # Many clients send the model's whole context as their limit.
-_MAX_DEBTS = 10_000
+_ASSUMED_OUTPUT_TOKENS = 256  # Of a request without `max_tokens`.
+_MAX_OUTPUT_TOKENS = 4096  # Many clients send the model's whole context as their limit.
+_MAX_DEBTS = 10_000  # Bounds memory, since clients may choose their tenants' names.
 
 
 class Reach(NamedTuple):
@@ -41,9 +40,19 @@ class Reach(NamedTuple):
 
 
 class Waiter:
+    """A request that waits in the proxy. `deliver` gets its reservation or its refusal."""
+
     __slots__ = (
-        "asked_at", "deadline", "deliver", "entry", "is_remote", "lane", "patience", "patient",
-        "prompt", "since",
+        "asked_at",
+        "cache_timer",
+        "deadline",
+        "deliver",
+        "entry",
+        "is_remote",
+        "lane",
+        "prefers_cache",
+        "prompt",
+        "since",
     )  # fmt: skip
 
     def __init__(
@@ -55,14 +64,16 @@ class Waiter:
         self.prompt, self.deliver, self.since = prompt, deliver, since
         self.asked_at = since  # Earlier, if the client has sent the same request before.
         self.is_remote = False  # Another replica has it, and will send it.
-        self.patient = True  # Still willing to pass up a backend that lacks its prefix.
+        self.prefers_cache = True  # It still passes up free backends that lack its prefix.
         self.deadline: Timer | None = None
-        self.patience: Timer | None = None
+        self.cache_timer: Timer | None = None
         self.lane: _Lane | None = None
         self.entry: tuple[float, int, Waiter] | None = None
 
 
 class _Lane:
+    """The requests of one priority and tenant in one line."""
+
     __slots__ = ("bytes", "eviction", "line", "name", "priority", "turn", "waiters", "weight")
 
     def __init__(self, line: "ModelQueue", place: Place, weight: float) -> None:
@@ -74,6 +85,8 @@ class _Lane:
 
 
 class ModelQueue:
+    """A line: the requests that wait for the same backends."""
+
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
         self.lanes: dict[tuple[int, str], _Lane] = {}
@@ -99,6 +112,8 @@ class ModelQueue:
 
 
 class Queue:
+    """All lines, under one limit on requests and on their bodies' bytes."""
+
     def __init__(self, max_count: int, max_bytes: int, weights: Mapping[str, float]) -> None:
         self.lines: dict[Reach, ModelQueue] = {}
         self.count = self.bytes = 0
@@ -130,7 +145,7 @@ class Queue:
         return bool(self._evictions) and self._evictions[-1][0] > priority
 
     def victim(self, prompt: Prompt, reach: Reach, place: Place) -> Waiter | None:
-        """Who gives way to this newcomer: the last of the worst priority's largest lane."""
+        """Who is refused to make room for this one: the last of the worst, largest lane."""
         if not self._evictions or prompt.body_bytes > self._max_bytes:
             return None
         line = self.lines.get(reach)
@@ -208,4 +223,4 @@ class Queue:
 
 
 def expected_tokens(prompt: Prompt) -> int:
-    return prompt.tokens + min(prompt.max_tokens or _ASSUMED_OUTPUT_TOKENS, _MAX_OUTPUT_CHARGE)
+    return prompt.tokens + min(prompt.max_tokens or _ASSUMED_OUTPUT_TOKENS, _MAX_OUTPUT_TOKENS)

@@ -10,6 +10,7 @@ from lbproxy.scheduler.prompt import Prompt
 
 log = logging.getLogger(__name__)
 
+# Under `shortest-first`, a prompt of 100,000 tokens can be overtaken for 100 s.
 AGEING_TOKENS_PER_SECOND = 1000
 
 
@@ -25,11 +26,15 @@ class Place(NamedTuple):
 
 
 class QueueOrder(Protocol):
+    """Gives each waiting request its place. Users may supply their own."""
+
     def place(self, prompt: Prompt, uncached_tokens: int, now: float) -> Place:
         """Place a request that has to wait. `now` is in seconds, from an arbitrary start."""
 
 
 class FirstCome:
+    """By priority, then by tenants' shares, then by arrival."""
+
     def place(self, prompt: Prompt, uncached_tokens: int, now: float) -> Place:
         return Place(prompt.priority, prompt.tenant, now)
 
@@ -43,7 +48,7 @@ class ShortestFirst:
 
 
 class _Guarded:
-    """A place that cannot be compared with the others would corrupt the queue."""
+    """Wraps a user's order: a place that cannot be compared would corrupt the queue."""
 
     def __init__(self, order: QueueOrder) -> None:
         self._order = order

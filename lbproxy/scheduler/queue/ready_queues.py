@@ -1,4 +1,4 @@
-"""The order in which the queue's lines are served.
+"""Picks which `ModelQueue` is served next, among those that have a backend.
 
 Lines that wait for the same backends, as the adapters of one model mostly do, form a pool. If its
 first line cannot go, none can, so a step looks at pools and not at every line.
@@ -18,6 +18,8 @@ _Entry = tuple[int, float, int, ModelQueue, Pool]
 
 
 class ReadyQueues:
+    """The lines that have a backend to wait for, by priority and then by age."""
+
     def __init__(self) -> None:
         self.lines: dict[ModelQueue, _Entry] = {}
         self._pools: dict[Pool, SortedList[_Entry]] = {}

@@ -217,7 +217,7 @@ def _name_advice(findings: list[Finding], settings: Settings) -> Iterator[str]:
 def _settings_advice(s: Settings) -> Iterator[str]:
     if warning := Routes(s.extra_routes).warning():
         yield warning
-    holds = s.policy().holds
+    holds = s.policy().limits_backends
     if (holds or s.no_backend_wait) and not s.max_queue:
         yield "LBPROXY_MAX_QUEUE is 0, so a request that has to wait gets 429 instead."
     if not holds and "queue_order" in s.model_fields_set:

@@ -11,6 +11,8 @@ from lbproxy.scheduler.prompt import Prompt
 
 
 class PrefixCache:
+    """One engine's KV cache, by block hash."""
+
     def __init__(self, capacity: int, offload_capacity: int = 0) -> None:
         self.capacity = capacity
         self.pinned_tokens = 0
@@ -28,7 +30,7 @@ class PrefixCache:
         shared = prompt.block_ends[in_use - 1] if in_use else 0
         return self.pinned_tokens + needed - shared <= self.capacity
 
-    def held(self, prompt: Prompt) -> int:
+    def cached_tokens(self, prompt: Prompt) -> int:
         """How many of the prompt's leading tokens are cached."""
         users, idle = self._users, self._idle
         found = bisect_left(prompt.blocks, True, key=lambda b: b not in users and b not in idle)

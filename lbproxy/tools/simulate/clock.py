@@ -7,6 +7,8 @@ from math import inf
 
 
 class Event:
+    """A scheduled callback."""
+
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callable[[], object]) -> None:
@@ -17,6 +19,8 @@ class Event:
 
 
 class VirtualClock:
+    """A `Clock` that runs its callbacks in order, without waiting."""
+
     def __init__(self) -> None:
         self._now = 0.0
         self._events: list[tuple[float, int, Event]] = []

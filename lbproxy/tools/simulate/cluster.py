@@ -23,6 +23,8 @@ _counters = attrgetter("prompt_tokens", "cached_tokens", "prefill_tokens", "pref
 
 @dataclass(frozen=True)
 class Cluster:
+    """What to simulate on: the engines, the proxies before them, and their links."""
+
     engines: list[EngineSpec]
     replicas: int = 1
     """Proxies. Each request goes to one at random."""
@@ -44,6 +46,8 @@ class Cluster:
 
 
 class Deployment:
+    """A running `Cluster`. It carries metrics from engines to proxies, and news between proxies."""
+
     def __init__(
         self, cluster: Cluster, make_scheduler: Callable[[Clock], Scheduler], clock: Clock
     ) -> None:

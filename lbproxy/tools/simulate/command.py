@@ -47,6 +47,8 @@ _SIMULATED_RULES = {
 
 
 class _Variant(NamedTuple):
+    """One combination of strategy and settings to compare."""
+
     strategy: str
     label: str
     given: dict[str, str]
@@ -203,7 +205,7 @@ def _prefill_pools(given: list[str], backends: int) -> list[int]:
 
 
 class _Progress:
-    """One line that is rewritten on a terminal; elsewhere a line as each run ends."""
+    """Shows progress: one line that is rewritten on a terminal, else a line as each run ends."""
 
     def __init__(self, label: str) -> None:
         self._label = label

@@ -15,6 +15,8 @@ _alive: WeakValueDictionary[str, "Connector"] = WeakValueDictionary()
 
 
 class Connector:
+    """One server's end of KV transfers."""
+
     def __init__(self, engine: Engine, thawed: asyncio.Event) -> None:
         self._engine, self._thawed, self._id = engine, thawed, str(uuid.uuid4())
         self._loop = asyncio.get_running_loop()

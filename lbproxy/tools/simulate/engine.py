@@ -27,6 +27,8 @@ GAP_TICKS_PER_SECOND = 10_000
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """The sizes and speeds of one vLLM server."""
+
     cache_tokens: int = 430_000
     chunked_prefill: bool = True
     slowdown: float = 1.0
@@ -56,7 +58,7 @@ class Sequence:
 
 
 class Engine:
-    """Unless `on_step` wants to see each one, steps that only decode are taken many at a time."""
+    """One vLLM server. Without `on_step`, steps that only decode are taken many at a time."""
 
     def __init__(
         self, clock: Clock, spec: EngineSpec, on_step: Callable[[], object] | None = None
@@ -68,7 +70,7 @@ class Engine:
         self.pulled_tokens = 0
         self.token_gaps: Counter[int] = Counter()  # Times between tokens, in ticks.
         self._clock, self._spec, self._on_step = clock, spec, on_step
-        self._running: dict[Sequence, None] = {}  # In the order of their admission.
+        self._running: dict[Sequence, None] = {}  # In the order in which they started.
         self._loading = 0  # Tokens that the next step takes from the offload tier.
         self._prefilling: deque[Sequence] = deque()
         self._finishes: list[tuple[int, int, Sequence]] = []  # A heap, by last step.
@@ -113,7 +115,7 @@ class Engine:
             self._plan()
 
     def _plan(self) -> None:
-        prompt_tokens = self._take_prompts(may_admit=not self._preempt())
+        prompt_tokens = self._take_prompts(may_start=not self._preempt())
         if not prompt_tokens and not self._decoding:
             self._timer = None
             return
@@ -159,10 +161,10 @@ class Engine:
             self.preemptions += 1
         return self.preemptions > before
 
-    def _take_prompts(self, *, may_admit: bool) -> int:
+    def _take_prompts(self, *, may_start: bool) -> int:
         """Choose the prompt tokens of the next step, and return their number."""
         budget, taken = STEP_TOKENS - self._decoding, 0
-        sequence = self._prefilling[0] if self._prefilling else may_admit and self._admit()
+        sequence = self._prefilling[0] if self._prefilling else may_start and self._start_next()
         while sequence:
             assert sequence.to_prefill is not None
             if self._spec.chunked_prefill:
@@ -173,10 +175,10 @@ class Engine:
                 chunk = sequence.to_prefill
             sequence.to_prefill -= chunk
             taken += chunk
-            sequence = may_admit and taken < budget and self._admit()
+            sequence = may_start and taken < budget and self._start_next()
         return taken
 
-    def _admit(self) -> Sequence | None:
+    def _start_next(self) -> Sequence | None:
         if not self.waiting or self.running >= MAX_SEQUENCES:
             return None
         sequence = self.waiting[0]

@@ -10,10 +10,12 @@ _MAX_TENANT_ROWS = 5
 
 
 class ChartError(Exception):
-    pass
+    """A chart cannot be drawn; the message says why."""
 
 
 class _Column(NamedTuple):
+    """One figure of the table, and how it is written."""
+
     key: str
     title: str
     scale: float

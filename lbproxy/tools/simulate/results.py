@@ -9,6 +9,8 @@ from lbproxy.tools.simulate.engine import GAP_TICKS_PER_SECOND, Engine
 
 
 class Sample(NamedTuple):
+    """One request that was served, with its times."""
+
     tenant: str
     prompt_tokens: int
     output_tokens: int
@@ -21,6 +23,8 @@ class Sample(NamedTuple):
 
 @dataclass
 class Results:
+    """All that one simulation measured."""
+
     engines: list[Engine]
     prefillers: list[Engine] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)

@@ -17,6 +17,8 @@ Source = Callable[[Random, int], Iterator[list[Turn]]]
 
 
 class Scenario(NamedTuple):
+    """A built-in workload: its conversations, their rate, and the fleet that suits it."""
+
     summary: str
     source: Source
     rate: float
@@ -150,7 +152,7 @@ SCENARIOS = {
     "sessions": Scenario("the same, from clients that send session ids", _sessions, 1.2),
     "straggler": Scenario("chats, with every eighth backend half as fast", _chat, 1.2, slowdown=2),
     "agents": Scenario("long tool loops with a shared preamble", _agents, 0.4),
-    "tenants": Scenario("more system prompts than one cache holds", _tenants, 4),
+    "tenants": Scenario("more system prompts than fit in one cache", _tenants, 4),
     "documents": Scenario("short questions about long documents", _documents, 2),
     "questions": Scenario("short questions under one long system prompt", _questions, 2),
     "bursts": Scenario("waves of requests, half of them on one prefix", _bursts, 4, wave=128),

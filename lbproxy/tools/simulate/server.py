@@ -27,13 +27,15 @@ def answer_text(tokens: int, start: int = 0) -> str:
 
 
 class Condition(StrEnum):
+    """What has been done to a simulated server."""
+
     RUNNING = "running"
     FROZEN = "frozen"  # As after SIGSTOP: connections are accepted and stay open, in silence.
     KILLED = "killed"  # As after SIGKILL. It comes back on the same port, with an empty cache.
 
 
 class SimulatedServer:
-    """It starts out killed. Port 0 stands for a free one."""
+    """A simulated vLLM server on a port. It starts out killed. Port 0 stands for a free one."""
 
     def __init__(self, spec: EngineSpec, host: str = "127.0.0.1", port: int = 0) -> None:
         self.condition, self.port = Condition.KILLED, port
@@ -68,6 +70,8 @@ class SimulatedServer:
 
 
 class _Process:
+    """One life of a server: its routes, its engine and its cache."""
+
     def __init__(self, spec: EngineSpec, thawed: asyncio.Event) -> None:
         self._stepped, self._thawed = asyncio.Event(), thawed
         self._engine = Engine(asyncio.get_running_loop(), spec, self._wake_requests)

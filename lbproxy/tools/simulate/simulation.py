@@ -23,6 +23,8 @@ _PROGRESS_EVERY = 1000
 
 
 class Simulation:
+    """One run of a workload on a cluster."""
+
     def __init__(
         self,
         workload: Workload,
@@ -142,6 +144,8 @@ class Simulation:
 
 
 class _Call(Sequence):
+    """One request, from its client's point of view."""
+
     reservation: Reservation
     splitter: Splitter
     split: Split | None = None

@@ -29,7 +29,7 @@ class Links:
         """Return the seconds until the blocks that the decoder lacks have arrived."""
         now = self._clock.time()
         start = max(now + HANDOVER_SECONDS, self._free_at.get(decoder, 0))
-        lacking = prompt.tokens - decoder.cache.held(prompt)
+        lacking = prompt.tokens - decoder.cache.cached_tokens(prompt)
         self._free_at[decoder] = start + lacking * self._token_seconds
         return self._free_at[decoder] - now
 
@@ -39,7 +39,7 @@ class Links:
 
 
 class Leg(Sequence):
-    """Keeps its blocks from its end until `let_go`."""
+    """The prefill of a split request. Its blocks stay pinned from its end until `let_go`."""
 
     def __init__(self, prompt: Prompt, engine: Engine, on_handle: Callable[[], object]) -> None:
         super().__init__(prompt, 1)

@@ -13,7 +13,7 @@ from lbproxy.scheduler.prompt import Prompt
 from lbproxy.tools.simulate.engine import EngineSpec
 from lbproxy.tools.simulate.workload import Conversation, Turn, Workload, extend
 
-# Agents need models with small keys and values: a cache holds more, and reads each token sooner.
+# Agents need models with small keys and values: a cache fits more tokens, and reads each sooner.
 BACKENDS, ENGINE = 4, EngineSpec(2_237_040, context_token_seconds=15e-9)
 LONGEST_PAUSE = 10
 RAMP_SECONDS = 120
@@ -35,6 +35,8 @@ class Step(NamedTuple):
 
 
 class Session(NamedTuple):
+    """One session of a coding agent, recorded or generated."""
+
     preamble_tokens: int
     """Tools and system prompt. Sessions whose preambles are of one size share them."""
     steps: list[Step]
@@ -69,6 +71,8 @@ def _start_of(prompt: Prompt, tokens: int) -> Prompt:
 
 @dataclass(frozen=True)
 class Agent:
+    """The turns of one agent, which plays random sessions without end."""
+
     sessions: Sequence[Session]
     seed: float
     longest_pause: float
@@ -87,6 +91,8 @@ class Agent:
 
 @dataclass(frozen=True)
 class _Replay:
+    """The turns of one session, played once."""
+
     session: Session
     name: int
     longest_pause: float

@@ -20,6 +20,8 @@ _TRACE_BACKENDS = 8
 
 @dataclass(frozen=True)
 class Traffic:
+    """The workloads that the options ask for, and the fleet to play them on."""
+
     name: str
     summary: str
     workloads: dict[int | None, Workload]

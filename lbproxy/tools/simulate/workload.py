@@ -11,6 +11,8 @@ from lbproxy.vllm.prompt_hash import BLOCK_TOKENS
 
 
 class Turn(NamedTuple):
+    """One request of a conversation."""
+
     prompt: Prompt
     output_tokens: int
     pause: float = 0.0
@@ -18,6 +20,8 @@ class Turn(NamedTuple):
 
 
 class Conversation(NamedTuple):
+    """Requests of which each is sent once the one before has been answered."""
+
     start: float
     turns: Iterable[Turn]
     """Without end in a workload that has a window."""
@@ -25,6 +29,8 @@ class Conversation(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """Conversations, and when they start."""
+
     conversations: list[Conversation]
     """In the order of their starts."""
     peak_open: int | None = None

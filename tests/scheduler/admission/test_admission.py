@@ -213,7 +213,7 @@ def test_nobody_waits_for_a_backend_with_nothing_to_do():
 
 def test_all_are_sent_once_admission_is_switched_off():
     fleet = Full()
-    fleet.admission.hold_remote(opening("ahead, in another replica", priority=-1))
+    fleet.admission.enqueue_remote(opening("ahead, in another replica", priority=-1))
     sent = [fleet.send(opening(("w", n), priority=n)) for n in range(5)]
     fleet.admission.enabled = False
     fleet.wait(0.2)
@@ -231,7 +231,7 @@ def test_an_adapter_that_is_unloaded_does_not_let_in_the_rest_of_its_line():
 
 def test_a_replica_without_a_queue_counts_those_that_wait_in_others():
     fleet = Full(max_queue=0)
-    fleet.admission.hold_remote(opening("theirs"))
+    fleet.admission.enqueue_remote(opening("theirs"))
     assert fleet.admission.demand()[None].working_set == pytest.approx(5 * SIZE, abs=10)
 
 
@@ -312,4 +312,4 @@ def test_whatever_happens_all_are_answered_and_every_count_returns_to_zero(seed)
     assert fleet.admission.demand()[None].working_set == 0
     for backend in fleet.backends:
         cache = backend.cache
-        assert (cache.working_set, cache.leaving, cache.recency.open_tokens) == (0, 0, 0)
+        assert (cache.working_set, cache.leaving, cache.lru.open_tokens) == (0, 0, 0)

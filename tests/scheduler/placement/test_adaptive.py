@@ -136,7 +136,7 @@ def test_a_slow_backend_is_avoided_until_it_recovers():
     assert serve_slowly(harness, range(800, 1000), lambda _: 0.1)[slow] > 35
 
 
-def test_one_stall_does_not_brand_a_backend():
+def test_one_stall_does_not_mark_a_backend_as_slow():
     harness = Harness(4)
     serve_slowly(harness, range(400), lambda _: 0.1)
     (stalled,) = serve_slowly(harness, ["stall"], lambda _: 100)

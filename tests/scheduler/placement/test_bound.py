@@ -6,7 +6,7 @@ from lbproxy.scheduler.backend import Standing
 from tests.scheduler.harness import Harness, ask
 
 
-def test_with_fewer_requests_than_backends_none_holds_more_than_one():
+def test_with_fewer_requests_than_backends_none_has_more_than_one():
     harness = Harness(300, strategy="prefix-hash")
     for number in range(100):
         harness.send(ask("hot" if number % 4 == 0 else number))

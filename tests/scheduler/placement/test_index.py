@@ -62,10 +62,10 @@ def test_a_prefix_expires_with_the_traffic_of_its_own_backend():
         record(index, prompt_of(number), busy)
     match = index.match(prompt_of("old"))
     assert (match.cached_on(busy), match.cached_on(quiet)) == (0, 300)
-    assert list(index.holders(match.path[0][0], 8)) == [quiet]
+    assert list(index.backends_with(match.path[0][0], 8)) == [quiet]
 
 
-def test_a_conversation_is_one_run_however_many_turns_it_has():
+def test_a_conversation_is_one_node_however_many_turns_it_has():
     index, (backend,) = make_index(1)
     for turns in range(1, 30):
         record(index, prompt_of(*range(turns)), backend)
@@ -87,7 +87,7 @@ def test_restarts_leave_nothing_behind_in_a_prefix_that_is_always_in_use():
     for number in range(100):
         index.forget(backend)
         record(index, prompt_of("system", number), backend)
-    assert len(index.match(prompt_of("system")).path[0][0].holders) <= 2
+    assert len(index.match(prompt_of("system")).path[0][0].copies) <= 2
 
 
 def memory_after_each_batch(index, backends):

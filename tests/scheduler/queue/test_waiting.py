@@ -118,18 +118,18 @@ def test_a_busy_model_does_not_block_another_even_with_the_queue_full():
             assert reservation.backend is harness.backends[1]
 
 
-@pytest.mark.parametrize("holder_frees_in_time", [True, False])
-def test_a_waiting_request_waits_a_while_for_the_backend_with_its_prefix(holder_frees_in_time):
+@pytest.mark.parametrize("it_frees_in_time", [True, False])
+def test_a_waiting_request_waits_a_while_for_the_backend_with_its_prefix(it_frees_in_time):
     harness = Harness(2, max_backend_inflight=1)
     holder = harness.send(ask("document", 20_000)).reservation
     follower = harness.send(chat(text("document", 20_000), "Yes?", "Go on."))
     assert follower.waiting
     with harness.send(ask("unrelated")).reservation as passing:
         assert passing.backend is not holder.backend
-    if holder_frees_in_time:
+    if it_frees_in_time:
         holder.release()
     harness.wait(2)
-    assert (follower.reservation.backend is holder.backend) == holder_frees_in_time
+    assert (follower.reservation.backend is holder.backend) == it_frees_in_time
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -152,7 +152,7 @@ def test_a_prompt_larger_than_the_budget_goes_alone_and_is_not_overtaken():
     assert small.reservation
 
 
-def test_a_call_that_is_not_streamed_is_charged_for_the_learnt_prefill_time():
+def test_a_call_that_is_not_streamed_is_pending_for_the_learnt_prefill_time():
     harness = Harness(1, prefill_budget=1000)
     for _ in range(50):
         harness.backends[0].prefill.learn(tokens=500, seconds=1)

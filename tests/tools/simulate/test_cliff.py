@@ -82,12 +82,12 @@ def test_past_the_cliff_taking_turns_keeps_the_throughput(case):
         "prefill is quicker than pauses",
     ],
 )
-def test_nothing_is_held_without_cause_or_without_hope(case):
+def test_nobody_waits_for_a_cache_where_that_cannot_help(case):
     assert agents(**case) == agents(**case, max_cache_wait="off")
 
 
 @pytest.mark.parametrize("name", ["unshared", "flood"])
-def test_traffic_that_never_returns_is_not_held(name):
+def test_traffic_that_never_returns_does_not_wait_for_a_cache(name):
     workload, cluster = SCENARIOS[name].build(1, 2, 400).scaled(3), Cluster([EngineSpec(CACHE)] * 2)
     assert play(workload, cluster) == play(workload, cluster, max_cache_wait="off")
 

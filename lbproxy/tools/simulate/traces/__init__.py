@@ -25,7 +25,7 @@ _UNLIKELY_RATE, _UNLIKELY_RATE_WITH_FRACTIONS, _ROWS_TO_TELL = 500, 100, 10
 
 
 class TraceError(Exception):
-    pass
+    """A trace or an option cannot be used; the message says why."""
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Trace:
 
 
 class _Header(msgspec.Struct):
+    """The fields of a row that tell its format."""
+
     lbproxy_trace: int | None = None
     requests: msgspec.Raw = msgspec.Raw()
 

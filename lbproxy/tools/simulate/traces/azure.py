@@ -16,7 +16,7 @@ _HEADER = re.compile(r"(?im)^(?!\s*[{\[#]).*\bContext[ _]?Tokens\b.*$")
 
 
 class _Unshared(msgspec.Struct, gc=False):
-    """Makes its prompt when it is played: a week of traffic has tens of millions."""
+    """One row. Its prompt is made only when it is played: a week has tens of millions."""
 
     name: tuple[float, int]
     prompt_tokens: int

@@ -19,6 +19,8 @@ Time = Annotated[float, msgspec.Meta(ge=0, lt=1e15)]
 
 
 class LogRow(msgspec.Struct):
+    """One row of lbproxy's trace log."""
+
     arrived_at: Time
     prompt_tokens: Count
     output_tokens: Count
@@ -54,6 +56,8 @@ class LogRow(msgspec.Struct):
 
 
 class MooncakeRow(msgspec.Struct):
+    """One row of a Mooncake trace."""
+
     timestamp: Time
     input_length: Count
     output_length: Count

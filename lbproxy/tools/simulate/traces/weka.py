@@ -13,6 +13,8 @@ _Seconds = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
 
 
 class _Request(msgspec.Struct):
+    """One request of a session."""
+
     t: _Seconds = 0
     type: str = "s"
     prompt_tokens: Count | None = msgspec.field(name="in", default=None)
@@ -25,6 +27,8 @@ class _Request(msgspec.Struct):
 
 
 class WekaTrace(msgspec.Struct):
+    """One recorded session."""
+
     requests: list[_Request]
     block_size: Annotated[int, msgspec.Meta(gt=0)] = 64
     tool_tokens: Count | None = None

@@ -6,13 +6,13 @@ from math import inf
 
 import msgspec
 
-MAX_UNCOUNTED = 1024
+MAX_UNCOUNTED = 1024  # Bounds memory while a backend's metrics cannot be read.
 # Our token counts are estimates: the hits may be off by these shares of all tokens, and of misses.
 SLACK, MISS_SLACK = 0.01, 0.2
 
 
 class Lookup(msgspec.Struct, gc=False):
-    """One prompt, as its backend will search for it."""
+    """What one prompt should find in its backend's cache, as a function of the cache's size."""
 
     tokens: int
     repeated: int
@@ -28,8 +28,8 @@ class Lookup(msgspec.Struct, gc=False):
         return self.shared + min(self.own, max(0, size - self.depth))
 
 
-class Evidence:
-    """The prompts that a backend has started since `clear`, and what it found of them."""
+class HitSample:
+    """The prompts that a backend has started since `clear`, and the hits that it counted."""
 
     def __init__(self, now: float) -> None:
         self.uncounted: deque[Lookup] = deque(maxlen=MAX_UNCOUNTED)
@@ -76,15 +76,15 @@ class Evidence:
 
     @property
     def prefilled_again(self) -> float:
-        """At the least, of tokens that went to this backend: a move is no sign of a full cache."""
+        """A lower bound on the tokens that it had been sent before, and yet did not find."""
         sent_before = self.hits(inf)
-        return sent_before - (self.found or 0) - self.doubt(sent_before)
+        return sent_before - (self.found or 0) - self.margin(sent_before)
 
     def hits(self, size: float) -> float:
         return self._sure + sum(lookup.hits(size) for lookup in self._returns)
 
-    def doubt(self, hits: float) -> float:
-        """How far off a right guess can be. A prompt on its way may be counted late."""
+    def margin(self, hits: float) -> float:
+        """The error of a right prediction: estimated counts, and one prompt counted late."""
         return self._largest + SLACK * self.tokens + MISS_SLACK * (self.tokens - hits)
 
     def size_for(self, hits: float) -> int:

@@ -1,6 +1,6 @@
 """Simulates what holding requests gains and costs, on 8 backends. docs/queueing.md has the results.
 
-python benchmarks/holding.py [priority] [fairness] [order] [budget] [delay]
+python benchmarks/queueing.py [priority] [fairness] [order] [budget] [delay]
 """
 
 import sys
@@ -63,7 +63,7 @@ def built(name: str) -> Workload:
 def priority() -> None:
     workload = built("priorities")
     urgent = Workload([c for c in workload.conversations if c.turns[0].prompt.priority < 0])
-    runs = {"the urgent tenth alone": play(urgent), "no holding": play(workload)}
+    runs = {"the urgent tenth alone": play(urgent), "no limit": play(workload)}
     for cap, budget in ((64, 0), (0, 4096), (64, 4096), (64, 2048), (32, 4096)):
         results = play(workload, max_backend_inflight=cap, prefill_budget=budget)
         runs[f"cap {cap or 'off'}, budget {budget or 'off'}"] = results
@@ -97,7 +97,7 @@ def fairness() -> None:
 
 def order() -> None:
     workload = SCENARIOS["unshared"].build(1, BACKENDS, 4000).scaled(2.2)
-    runs = {"no holding": play(workload)}
+    runs = {"no limit": play(workload)}
     for name in ("first-come", "shortest-first"):
         runs[name] = play(workload, max_backend_inflight=64, queue_order=name)
     show("A minute of overload, with prompts of very unequal length", runs)

@@ -1,14 +1,14 @@
-"""How deep in a backend's LRU cache a conversation lies: the tokens used since it was."""
+"""Tracks how deep a conversation lies in a backend's LRU cache: the tokens used since it was."""
 
 from array import array
 from bisect import bisect_right
 
 GRAINS = 32  # A depth is known to within this part of the cache, or of itself if that is more.
-MAX_LAYERS = 256
+MAX_LAYERS = 256  # Bounds the cost of a look-up; deep layers are merged past it.
 
 
-class Recency:
-    """A stack of tokens in layers, the newest last, under those of the open requests."""
+class LruStack:
+    """Token counts in layers by last use, the newest last. Open requests lie above them all."""
 
     __slots__ = ("_sizes", "_stamps", "open_tokens")
 
