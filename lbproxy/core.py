@@ -91,7 +91,7 @@ class LocalCore:
             case ModelsOfResponse(stored_id, tenant, credentials):
                 return await self.dispatcher.stored.models(stored_id, tenant, credentials)
             case SecondsPaused(model, of_last):
-                return self._control.orders.seconds_paused(model, of_last)
+                return self._control.commands.seconds_paused(model, of_last)
 
     async def start(self) -> None:
         self.status.events.start()

@@ -28,14 +28,14 @@ from lbproxy.tenants.limits import Limits
 
 log = logging.getLogger(__name__)
 
-CHANNEL = "lbproxy:1"  # Replicas that would not understand each other use different channels.
+CHANNEL = "lbproxy:2"  # Change it with `Update`, so that two versions ignore each other.
 MIN_GAP = 0.005  # Between updates; longer for a large fleet, whose updates cost more.
 GAP_PER_BACKEND = 0.000_05
 POLL_SECONDS = 0.02
 HEARTBEAT_SECONDS = 0.5
 EXPIRY_SECONDS = 2.0
 RECONNECT_SECONDS = 0.5
-MAX_UNSENT_ORDERS = 10_000
+MAX_UNSENT_COMMANDS = 10_000
 
 _Tokens = Annotated[int, msgspec.Meta(gt=-(2**40), lt=2**40)]
 Loads = dict[str, tuple[Count, Count]]
@@ -43,20 +43,26 @@ Loads = dict[str, tuple[Count, Count]]
 
 
 class Update(msgspec.Struct):
+    """One message from a replica to all others."""
+
     replica: str
     loads: Loads
     placements: list[Placement]
-    ends: list[End] = []
-    still_open: list[int] | None = None
+    ends: list[End]
+    still_open: list[int] | None
     """Now and then, the numbers of all its requests, in case news of an end was lost."""
-    charges: dict[str, tuple[Count, _Tokens]] = {}
+    charges: dict[str, tuple[Count, _Tokens]]
     """Requests and tokens, by tenant, since its last update."""
-    orders: list[FleetCommand] = []
-    has_joined: bool = False
-    """It has just connected, and may have missed orders."""
+    commands: list[FleetCommand]
+    open_calls: dict[str, bool]
+    """All of its `OpenCalls`, so that they end with it if it dies."""
+    has_joined: bool
+    """It has just connected, and may have missed commands."""
 
 
 class _Heard(msgspec.Struct):
+    """What another replica has last told us, and when."""
+
     peer: Peer
     at: float = 0
     loads: Loads = {}
@@ -88,6 +94,8 @@ async def one_way_warning(redis: Redis) -> str | None:
 
 
 class Replicas:
+    """This replica's link to the others."""
+
     def __init__(self, url: str, fleet: Fleet, limits: Limits, control: FleetController) -> None:
         self._url, self._fleet, self._limits, self._control = url, fleet, limits, control
         self._id = uuid.uuid4().hex
@@ -97,12 +105,12 @@ class Replicas:
         self._journal = fleet.scheduler.placer.journal = Journal(self._news.set)
         fleet.splitter.prefillers.placer.journal = self._journal
         self._connected: bool | None = None
-        self._orders: deque[FleetCommand] = deque(maxlen=MAX_UNSENT_ORDERS)
-        control.listeners.append(self._share)
+        self._unsent: deque[FleetCommand] = deque(maxlen=MAX_UNSENT_COMMANDS)
+        control.calls.listeners.append(self._share)
         fleet.scheduler.peers = 0
 
-    def _share(self, *orders: FleetCommand) -> None:
-        self._orders += orders
+    def _share(self, *commands: FleetCommand) -> None:
+        self._unsent += commands
         self._news.set()
 
     async def run(self) -> None:
@@ -133,23 +141,33 @@ class Replicas:
 
     async def _publish(self, redis: Redis, channel: str) -> None:
         sent, heartbeat_at = None, 0.0
-        # What happened while we were alone is stale, but for the orders that still stand.
+        # What happened while we were alone is stale, but for the commands that are still in force.
         self._limits.unshared = {}
-        self._orders.clear()
-        self._share(*self._control.orders.kept.values())
+        self._unsent.clear()
+        self._share(*self._control.commands.kept.values())
         while True:
             self._news.clear()
             backends = [member.backend for member in self._fleet.members.values()]
             loads = {b.name: (b.inflight, b.pending) for b in backends if b.inflight}
-            update = Update(self._id, loads, *self._journal.take())
+            placements, ends = self._journal.take()
+            update = Update(
+                self._id,
+                loads,
+                placements,
+                ends,
+                still_open=None,
+                charges=self._limits.unshared,
+                commands=list(self._unsent),
+                open_calls=dict(self._control.calls.open),
+                has_joined=sent is None,
+            )
+            self._limits.unshared = {}
+            self._unsent.clear()
             if self._loop.time() - heartbeat_at >= HEARTBEAT_SECONDS:
                 update.still_open, heartbeat_at = self._journal.open_numbers(), self._loop.time()
-            update.charges, self._limits.unshared = self._limits.unshared, {}
-            update.orders, update.has_joined = list(self._orders), sent is None
-            self._orders.clear()
-            has_news = update.placements or update.ends or update.charges or update.orders
-            if loads != sent or has_news or update.still_open is not None:
-                sent = loads
+            has_news = placements or ends or update.charges or update.commands
+            if (loads, update.open_calls) != sent or has_news or update.still_open is not None:
+                sent = loads, update.open_calls
                 await redis.publish(channel, msgspec.msgpack.encode(update))
             await asyncio.sleep(MIN_GAP + GAP_PER_BACKEND * len(backends))
             # A first token changes the load with no news of it.
@@ -170,9 +188,10 @@ class Replicas:
         if update.replica == self._id:
             return
         if update.has_joined:
-            self._share(*self._control.orders.kept.values())
-        for order in update.orders:
-            self._control.hear(order)
+            self._share(*self._control.commands.kept.values())
+        for command in update.commands:  # First: an abort must not hit the requests that waited.
+            self._control.calls.hear(command)
+        self._control.commands.set_open_calls(update.replica, update.open_calls)
         for tenant, (requests, tokens) in update.charges.items():
             self._limits.charge(tenant, requests, tokens, by_peer=True)
         if (heard := self._peers.get(update.replica)) is None:
@@ -194,6 +213,7 @@ class Replicas:
                 del self._peers[replica]
                 self._apply(heard.loads)
                 heard.peer.keep_only(())
+                self._control.commands.set_open_calls(replica, {})
 
     def _apply(self, changed: Loads) -> None:
         self._fleet.scheduler.peers = len(self._peers)

@@ -1,199 +1,140 @@
 """`/admin/fleet/…`: calls every server, and keeps the proxy's view in step with the outcome."""
 
 import asyncio
-import contextlib
+import json
 import logging
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 from urllib.parse import parse_qsl
 
-import msgspec
-
+from lbproxy.admin.adapters import LOAD, UNLOAD, Adapters, json_object
+from lbproxy.admin.control_calls import ControlCalls, Results, servers_of, succeeded
 from lbproxy.errors import no_backend
 from lbproxy.fleet.catalog import unknown_model
 from lbproxy.fleet.commands import FleetCommand, FleetCommands
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.fleet.health import State
 from lbproxy.fleet.member import Member
 from lbproxy.fleet.prober import READ_TIMEOUT
 from lbproxy.fleet.survey import survey
 
 log = logging.getLogger(__name__)
 
-CALL_SECONDS = 600.0  # A pause may wait for the longest answer, and a wake-up loads weights.
-RELOAD_SECONDS = 30.0  # Between tries at an adapter that a server refuses.
-NOTICE_SECONDS = 0.1  # For other replicas to hear of a hold or an abort before they meet it.
-LOAD, UNLOAD = "v1/load_lora_adapter", "v1/unload_lora_adapter"
 ROUTES = (
     *("pause", "resume", "sleep", "wake_up", "reset_prefix_cache", "abort_requests"),
     *(LOAD, UNLOAD),
 )
-_HOLD_OF: dict[str, Literal["pause", "sleep"]] = {
-    "pause": "pause", "resume": "pause", "sleep": "sleep", "wake_up": "sleep",
-}  # fmt: skip
+_PauseKind = Literal["pause", "sleep"]
+_BEGINS: dict[str, _PauseKind] = {"pause": "pause", "sleep": "sleep"}
+_ENDS: dict[str, _PauseKind] = {"resume": "pause", "wake_up": "sleep"}
 _QUESTIONS = {"pause": "is_paused", "sleep": "is_sleeping"}
-_NO = ("0", "false", "f", "no", "n", "off")
-
-
-class Result(msgspec.Struct):
-    status: int
-    body: Any
-
-    def says(self, name: str) -> Any:
-        return self.body.get(name) if isinstance(self.body, dict) else None
-
-    @property
-    def succeeded(self) -> bool:
-        return 200 <= self.status < 300 and self.says("success") is not False
+_FALSE = ("0", "false", "f", "no", "n", "off")  # As pydantic reads a query parameter.
 
 
 class FleetController:
+    """Carries out an admin's calls, and keeps pauses and adapters in force afterwards."""
+
     def __init__(self, fleet: Fleet, interval: float) -> None:
         self._fleet, self._interval = fleet, interval
-        self.orders = FleetCommands(fleet)
-        self.listeners: list[Callable[[FleetCommand], None]] = []
-        """Each hears of the orders that are issued here."""
-        self._calls: set[asyncio.Task[dict[str, Result]]] = set()
-        self._loads: dict[tuple[str, str], asyncio.Task[None]] = {}
-        self._latest = 0.0
+        self.commands = FleetCommands(fleet)
+        self.calls = ControlCalls(fleet, self.commands)
+        self._adapters = Adapters(fleet, self.commands, self.calls)
+        self._tasks: set[asyncio.Task[Results]] = set()
 
-    async def call(self, route: str, query: str, body: bytes) -> dict[str, Result]:
-        """Return each server's result by its URL. Raises `ProxyError` if there is no server."""
+    async def call(self, route: str, query: str, body: bytes) -> Results:
+        """Raises `ProxyError` if there is no server to call."""
         options = dict(parse_qsl(query, keep_blank_values=True))
-        scope = FleetCommand("abort", options.get("model"))
+        model = options.get("model")
+        scope = FleetCommand("pause", model)
         if not (members := [m for m in self._fleet.members.values() if scope.covers(m)]):
-            raise no_backend() if scope.model is None else unknown_model(scope.model)
-        query = "&".join(part for part in query.split("&") if not part.startswith("model="))
-        target = f"{route}?{query}" if query else route
-        task = asyncio.create_task(self._carry_out(route, target, options, body, members))
-        self._calls.add(task)
-        task.add_done_callback(self._calls.discard)
+            raise no_backend() if model is None else unknown_model(model)
+        if route in (LOAD, UNLOAD) and isinstance(name := json_object(body).get("lora_name"), str):
+            change = self._adapters.load if route == LOAD else self._adapters.unload
+            work = change(members, model, name, body)
+        else:
+            query = "&".join(part for part in query.split("&") if not part.startswith("model="))
+            target = f"{route}?{query}" if query else route
+            work = self._carry_out(route, target, options, body, members)
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(partial(self._finish, route))
         return await asyncio.shield(task)  # An admin who hangs up must not leave half a change.
+
+    def _finish(self, route: str, task: asyncio.Task[Results]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled():
+            worked, called = len(succeeded(task.result())), len(task.result())
+            log.info("Admin: %s worked on %d of %d servers", route, worked, called)
 
     async def _carry_out(
         self, route: str, target: str, options: dict[str, str], body: bytes, members: list[Member]
-    ) -> dict[str, Result]:
-        model, hold = options.get("model"), _HOLD_OF.get(route)
-        stops = route == hold
-        was_held = any(each.kind == hold for m in members for each in self.orders.holds(m))
-        if stops and hold:
-            self._issue(FleetCommand(hold, model))
-        if route == "abort_requests" or (stops and options.get("mode", "abort") == "abort"):
-            self._issue(FleetCommand("abort", model))
-        if self._fleet.scheduler.peers:
-            await asyncio.sleep(NOTICE_SECONDS)
-        results = await self._ask(members, target, CALL_SECONDS, body)
-        urls = tuple(url for url, result in results.items() if result.succeeded)
-        log.info("Admin: %s worked on %d of %d servers", route, len(urls), len(results))
-        if _clears_cache(route, options):
-            self._issue(FleetCommand("forget", model, urls=urls))
-        if hold and stops:
-            self._issue(FleetCommand(hold, model, on=bool(urls) or was_held))
-        elif hold and (awake := [u for u in urls if results[u].says("status") != "sleeping"]):
-            self._issue(FleetCommand(hold, model, on=False, urls=tuple(awake)))
-        elif route in (LOAD, UNLOAD) and (name := _adapter_name(body)):
-            if urls or route == UNLOAD:
-                # Once it is unloaded, its own name covers no server.
-                scope = None if model == name and route == UNLOAD else model
-                self._issue(FleetCommand("adapter", scope, route == LOAD, name, body))
-            await self._read_models(members)
+    ) -> Results:
+        model, servers, issue = options.get("model"), servers_of(members), self.calls.issue
+        begins, aborted = _BEGINS.get(route), _aborted_ids(route, options, body)
+        was_paused = any(each.kind == begins for m in members for each in self.commands.pauses(m))
+        if begins:
+            issue(FleetCommand(begins, model))
+        if aborted is not None:
+            issue(FleetCommand("abort", urls=tuple(servers), answer_ids=aborted))
+
+        def on_results(results: Results) -> None:
+            if aborted is not None:  # Again, for requests that were on their way the first time.
+                issue(FleetCommand("abort", urls=tuple(results), answer_ids=aborted))
+            if _clears_cache(route, options):
+                issue(FleetCommand("forget", urls=succeeded(results)))
+
+        send = partial(self.calls.send, target=target, body=body)
+        results = await self.calls.call_all(servers, send, on_results, requests_wait=aborted == ())
+        urls = succeeded(results)
+        awake = tuple(url for url in urls if results[url].says("status") != "sleeping")
+        if begins:
+            issue(FleetCommand(begins, model, on=bool(urls) or was_paused))
+        elif route in _ENDS and awake:
+            issue(FleetCommand(_ENDS[route], model, on=False, urls=awake))
         return results
-
-    def hear(self, order: FleetCommand) -> None:
-        """Take over another replica's order."""
-        self._latest = max(self._latest, order.at)
-        self.orders.apply(order)
-
-    def _issue(self, order: FleetCommand) -> None:
-        # Later than all that we have heard of, whatever the other replicas' clocks say.
-        self.hear(order := msgspec.structs.replace(order, at=max(time.time(), self._latest + 1e-3)))
-        for listener in self.listeners:
-            listener(order)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await asyncio.sleep(self._interval)
-                if self.orders.kept and not self._calls:
-                    self._restore_adapters(tasks)
-                    await self._end_stale_holds()
+                if self.commands.kept and not self._tasks:
+                    self._adapters.restore_missing(tasks)
+                    await self._end_stale_pauses()
 
-    async def _end_stale_holds(self) -> None:
-        """Somebody may have resumed the servers directly, or through another replica."""
-        held: dict[FleetCommand, list[Member]] = {}
+    async def _end_stale_pauses(self) -> None:
+        """Somebody may have resumed the servers directly, or through a replica without Redis."""
+        paused: dict[FleetCommand, list[Member]] = {}
         for member in self._fleet.members.values():
-            for order in self.orders.holds(member):
-                held.setdefault(order, []).append(member)
-        for order, members in held.items():
-            latest, question = self._latest, _QUESTIONS[order.kind]
-            results = await self._ask(members, question, READ_TIMEOUT)
-            answers = {url: result.says(question) for url, result in results.items()}
+            for command in self.commands.pauses(member):
+                paused.setdefault(command, []).append(member)
+        for command, members in paused.items():
+            latest, question = self.calls.latest, _QUESTIONS[command.kind]
+            ask = partial(self.calls.send, target=question, body=None, timeout=READ_TIMEOUT)
+            servers = servers_of(members).values()
+            results = await survey(servers, ask, at_once=len(servers))
+            answers = {server.url: result.says(question) for server, result in results.items()}
             awake = tuple(url for url, answer in answers.items() if answer is False)
-            is_settled = latest == self._latest and time.time() - order.at > self._interval
-            if awake and True not in answers.values() and is_settled and not self._calls:
-                log.info("No server is in its %s any more, so requests go on", order.kind)
-                self._issue(FleetCommand(order.kind, order.model, on=False, urls=awake))
+            is_settled = latest == self.calls.latest and time.time() - command.at > self._interval
+            is_changing = self._tasks or any(member.in_control_call for member in members)
+            if awake and True not in answers.values() and is_settled and not is_changing:
+                log.info("No server is in its %s any more, so requests go on", command.kind)
+                self.calls.issue(FleetCommand(command.kind, command.model, on=False, urls=awake))
 
-    def _restore_adapters(self, tasks: asyncio.TaskGroup) -> None:
-        self._loads = {key: task for key, task in self._loads.items() if not task.done()}
-        for member in self._fleet.members.values():
-            if member.cards is None or member.health.state in (State.STARTING, State.DOWN):
-                continue
-            for order in self.orders.adapters(member):
-                key = (member.endpoint.url, order.name)
-                if order.name not in member.cards and key not in self._loads:
-                    self._loads[key] = tasks.create_task(self._restore(member, order))
 
-    async def _restore(self, member: Member, order: FleetCommand) -> None:
-        url = member.endpoint.url
-        await self._read_models(self._fleet.at(url))  # Another replica may have loaded it.
-        if order.name in (member.cards or ()) or order not in self.orders.adapters(member):
-            return
-        result = (await self._ask([member], LOAD, CALL_SECONDS, order.body))[url]
-        await self._read_models(self._fleet.at(url))
-        if order.name in (member.cards or ()):
-            log.info("Loaded the adapter %r on %s", order.name, url)
-        else:
-            log.warning("Cannot load the adapter %r on %s: %.300r", order.name, url, result.body)
-            await asyncio.sleep(RELOAD_SECONDS)
-
-    async def _read_models(self, members: Iterable[Member]) -> None:
-        reachable = [member for member in members if member.health.state is not State.DOWN]
-        await survey(reachable, lambda member: self._fleet.prober.read_models(member, urgent=True))
-
-    async def _ask(
-        self, members: Iterable[Member], target: str, timeout: float, body: bytes | None = None
-    ) -> dict[str, Result]:
-        """POST, or GET without a body, once to each server however many ranks it has."""
-        servers = {m.endpoint.url: msgspec.structs.replace(m.endpoint, rank=None) for m in members}
-        prober = self._fleet.prober
-
-        async def ask(url: str) -> Result:
-            try:
-                page = await prober.pool.fetch(
-                    servers[url], f"/{target}", prober.credentials, timeout, body
-                )
-            except OSError as error:
-                return Result(502, str(error) or "It did not answer in time.")
-            with contextlib.suppress(ValueError, RecursionError):
-                return Result(page.status, msgspec.json.decode(page.body))
-            return Result(page.status, page.body.decode(errors="replace"))
-
-        return await survey(servers, ask, at_once=len(servers))
+def _aborted_ids(route: str, options: dict[str, str], body: bytes) -> tuple[str, ...] | None:
+    """The ids of the answers that the call aborts: empty for all, None if it aborts nothing."""
+    if route in _BEGINS:
+        return () if options.get("mode", "abort") == "abort" else None
+    if route != "abort_requests":
+        return None
+    try:
+        named = json.loads(body).get("request_ids") or ()
+        ids = (named,) if isinstance(named, str) else tuple(named)
+    except (ValueError, RecursionError, AttributeError, TypeError):  # vLLM refuses it, too.
+        return None
+    return tuple(str(each) for each in ids)
 
 
 def _clears_cache(route: str, options: dict[str, str]) -> bool:
     if route == "pause":
-        return options.get("clear_cache", "").lower() not in _NO
+        return options.get("clear_cache", "").lower() not in _FALSE
     return route == "reset_prefix_cache" or (route == "sleep" and options.get("level") != "0")
-
-
-def _adapter_name(body: bytes) -> str | None:
-    with contextlib.suppress(ValueError, RecursionError):
-        return msgspec.json.decode(body, type=_Adapter).lora_name
-    return None
-
-
-class _Adapter(msgspec.Struct):
-    lora_name: str

@@ -1,34 +1,49 @@
-"""What an admin has asked of the whole fleet, and what of it still stands."""
+"""The effects of `/admin/fleet` calls on the proxy's view of the fleet, on every replica."""
 
 import asyncio
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 from weakref import WeakKeyDictionary
 
 import msgspec
 
-from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.fleet import Fleet, Scope
 from lbproxy.fleet.member import Member
 
-HOLDS = ("pause", "sleep")
-MAX_ENDED = 1000  # Ended orders are kept so that a replica that missed the end cannot revive them.
-_MAX_SPANS = 64
+PAUSES = ("pause", "sleep")
+MAX_ENDED = 1000  # Unloads are remembered, so that a replica that missed one cannot undo it.
+_MAX_SPANS = 64  # Pauses remembered for each backend. Older ones count against a request's timeout.
+
+OpenCalls = Mapping[str, bool]
+"""The URLs of servers that have yet to answer a control call, and whether new requests wait."""
 
 
 class FleetCommand(msgspec.Struct, frozen=True):
-    """Of the orders of one kind and name that cover a server, the latest counts."""
+    """One effect of an admin's call. Replicas send these to each other.
+
+    `abort` and `forget` (a cache was cleared) happen once. The other kinds stay in force: of the
+    commands of one kind and name that cover a server, the latest counts.
+    """
 
     kind: Literal["pause", "sleep", "adapter", "abort", "forget"]
-    model: str | None
+    model: str | None = None
     """It covers the servers of this model, or all."""
     on: bool = True
-    name: str = ""
-    body: bytes = b""
-    """For an adapter, the call that loads it."""
+    """False for a resume, a wake-up or an unload."""
     urls: tuple[str, ...] = ()
-    """The servers on which the call behind it has worked."""
+    """The servers that it has reached."""
+    answer_ids: tuple[str, ...] = ()
+    """For an abort: the answers that it names. None means all."""
+    name: str = ""
+    """For an adapter, like the next three fields."""
+    body: bytes = b""
+    """The body of the call that loads it."""
+    replaces: bool = False
+    """Servers may have cached blocks that other weights computed under this name."""
+    unloaded_paths: tuple[str, ...] = ()
+    """Where the adapters that were last unloaded under this name had come from."""
     at: float = 0.0
 
     def covers(self, member: Member) -> bool:
@@ -36,42 +51,64 @@ class FleetCommand(msgspec.Struct, frozen=True):
 
 
 class FleetCommands:
+    """Applies commands to the fleet's members, and keeps those that stay in force."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._time = fleet, asyncio.get_running_loop().time
         self.kept: dict[tuple[str, str, str | None], FleetCommand] = {}
-        self._holds: list[FleetCommand] = []
+        """Oldest first."""
+        self._pauses: list[FleetCommand] = []
+        self._open_calls: dict[str, OpenCalls] = {}
         self._spans: WeakKeyDictionary[Member, deque[list[float]]] = WeakKeyDictionary()
-        fleet.change_listeners.append(self._hold_or_release)
+        """When each of a member's pauses began and ended."""
+        fleet.change_listeners.append(self._update_paused)
 
-    def apply(self, order: FleetCommand) -> None:
-        members = [member for member in self._fleet.members.values() if order.covers(member)]
-        urls, key = set(order.urls), (order.kind, order.name, order.model)
+    def apply(self, command: FleetCommand) -> None:
+        members = [member for member in self._fleet.members.values() if command.covers(member)]
+        urls, key = set(command.urls), (command.kind, command.name, command.model)
         reached = [member for member in members if member.endpoint.url in urls]
-        if order.kind == "abort":
-            for member in members:
+        if command.kind == "abort":
+            for member in reached:
                 member.aborted_at = self._time()
-        elif order.kind == "forget":
+                self._fleet.abandon(member, Scope.ABORTED, command.answer_ids)
+        elif command.kind == "forget":
             for member in reached:
                 self._fleet.scheduler_of(member).index.forget(member.backend)
-        elif key not in self.kept or self.kept[key].at < order.at:
-            self._keep(key, order)
+        elif key not in self.kept or self.kept[key].at < command.at:
+            self._keep(key, command)
             # As one change, or the first server to return would get every request that waits.
             with self._fleet.scheduler.one_change():
-                for member in reached if order.kind in HOLDS and not order.on else ():
-                    if order.kind == "sleep":
+                for member in reached if command.kind in PAUSES and not command.on else ():
+                    if command.kind == "sleep":
                         member.health.sleep_reported(False)
                     member.health.pause_reported(False)
                     member.sync()
                 for member in members:
-                    self._hold_or_release(member)
+                    self._update_paused(member)
 
-    def holds(self, member: Member) -> list[FleetCommand]:
-        return _in_force(self._holds, member)
+    def set_open_calls(self, replica: str, calls: OpenCalls) -> None:
+        """Replace what one replica, which may be this one, is waiting for."""
+        if calls == self._open_calls.get(replica, {}):
+            return
+        self._open_calls[replica] = calls
+        if not calls:
+            del self._open_calls[replica]
+        with self._fleet.scheduler.one_change():
+            for member in self._fleet.members.values():
+                is_open = any(member.endpoint.url in each for each in self._open_calls.values())
+                if member.in_control_call and not is_open:
+                    member.expect_recompute(self._time())
+                member.in_control_call = is_open
+                self._update_paused(member)
+
+    def pauses(self, member: Member) -> list[FleetCommand]:
+        return _in_force(self._pauses, member)
 
     def adapters(self, member: Member) -> list[FleetCommand]:
         return _in_force([each for each in self.kept.values() if each.kind == "adapter"], member)
 
     def seconds_paused(self, model: str | None, of_last: float) -> float:
+        """How much of the last `of_last` seconds a backend of the model was paused, at most."""
         now = self._time()
         return max(
             (
@@ -82,21 +119,22 @@ class FleetCommands:
             default=0,
         )
 
-    def _keep(self, key: tuple[str, str, str | None], order: FleetCommand) -> None:
-        self.kept[key] = msgspec.structs.replace(order, urls=())
-        orders = sorted(self.kept.items(), key=lambda item: item[1].at)
-        ended = [key for key, each in orders if not each.on and each.kind == "adapter"]
-        self.kept = dict(orders)
-        for old in ended[:-MAX_ENDED]:
+    def _keep(self, key: tuple[str, str, str | None], command: FleetCommand) -> None:
+        self.kept[key] = msgspec.structs.replace(command, urls=())
+        self.kept = dict(sorted(self.kept.items(), key=lambda item: item[1].at))
+        unloads = [key for key, each in self.kept.items() if each.kind == "adapter" and not each.on]
+        for old in unloads[:-MAX_ENDED]:
             del self.kept[old]
-        self._holds = [each for each in self.kept.values() if each.kind in HOLDS]
+        self._pauses = [each for each in self.kept.values() if each.kind in PAUSES]
 
-    def _hold_or_release(self, member: Member) -> None:
-        if member.admin_paused == bool(self.holds(member)):
+    def _update_paused(self, member: Member) -> None:
+        url = member.endpoint.url
+        paused = bool(self.pauses(member)) or any(c.get(url) for c in self._open_calls.values())
+        if member.admin_paused == paused:
             return
         spans = self._spans.setdefault(member, deque(maxlen=_MAX_SPANS))
-        member.admin_paused = not member.admin_paused
-        if member.admin_paused:
+        member.admin_paused = paused
+        if paused:
             spans.append([self._time(), math.inf])
         else:
             spans[-1][1] = self._time()
@@ -107,4 +145,4 @@ class FleetCommands:
 
 def _in_force(oldest_first: Collection[FleetCommand], member: Member) -> list[FleetCommand]:
     latest = {(each.kind, each.name): each for each in oldest_first if each.covers(member)}
-    return [order for order in latest.values() if order.on]
+    return [command for command in latest.values() if command.on]

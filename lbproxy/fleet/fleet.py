@@ -67,6 +67,11 @@ class Fleet:
     async def update(self, listings: dict[object, list[Target]], *, at_start: bool = False) -> None:
         """Take these sources' latest lists."""
         self._listings |= listings
+        if self._removed or self._drained:
+            # Once no source lists an address, the next server to get it is another one.
+            listed = {t.endpoint.url for t in chain.from_iterable(self._listings.values())}
+            self._removed &= listed
+            self._drained &= listed
 
         async def reconcile() -> None:
             async with self._changing:
@@ -80,8 +85,10 @@ class Fleet:
         await self.update({_ADMIN: [*others, target]})
 
     async def remove(self, url: str) -> None:
+        """Keep the server out for as long as a source lists it."""
         self._removed.add(url)
-        await self.update({})
+        self._drained.discard(url)
+        await self.update({_ADMIN: [t for t in self._listings[_ADMIN] if t.endpoint.url != url]})
 
     def set_drained(self, url: str, drained: bool) -> None:
         (self._drained.add if drained else self._drained.discard)(url)
@@ -173,7 +180,6 @@ class Fleet:
             for scheduler, backends in self._by_scheduler(members).items():
                 scheduler.remove(backends)
             await asyncio.sleep(0)
-        self._drained &= {endpoint.url for endpoint in wanted}  # A new pod may get the address.
 
     def _admit(self, endpoint: Endpoint, options: Options, at_start: bool) -> Member:
         member = self.by_name.get(endpoint.name)

@@ -11,6 +11,9 @@ from lbproxy.vllm.pages import Cards, EngineStats
 
 log = logging.getLogger(__name__)
 
+# Preempted requests come back one after another, so a first token does not show that all have.
+RECOMPUTE_REPORTS = 3
+
 
 class Member:
     """Change its facts, then call `sync` to pass them on to the scheduler's `Backend`."""
@@ -35,6 +38,10 @@ class Member:
         self.has_served = self.is_refusing = False  # The latter: its latest answer was a 4xx.
         self.tells_pauses = True  # Until `/is_paused` turns out not to exist.
         self.admin_paused = False  # An admin has paused it, or put it to sleep, through the proxy.
+        self.in_control_call = False  # It has yet to answer a call through `/admin/fleet`.
+        self.recomputing = 0
+        """After a control call: how many reports in a row must still show tokens."""
+        self.models_asked_at = self.pause_asked_at = 0.0  # Of the answers that are in use.
         self.aborted_at = -1.0  # When an admin last had it abort requests.
         self.legs = 0  # Prompts that it computes for decoders.
         self.leases = 0  # Handles of a prefill backend for which it may still keep blocks.
@@ -56,6 +63,11 @@ class Member:
     def woke_since(self, moment: float) -> bool:
         """Whether an admin has ended its hold since, so that an answer from then is stale."""
         return not self.admin_paused and moment <= self.backend.paused_until
+
+    def expect_recompute(self, now: float) -> None:
+        """A pause or a cache reset preempts open requests, which then prefill from the start."""
+        self.last_token = now
+        self.recomputing = RECOMPUTE_REPORTS if self.backend.load else 0
 
     def sync(self) -> None:
         backend, health = self.backend, self.health

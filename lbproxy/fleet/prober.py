@@ -84,7 +84,12 @@ class Prober:
         self, member: Member, *, urgent: bool, timeout: float = READ_TIMEOUT
     ) -> None:
         """A failed read keeps the last list."""
-        page = await self._read(member, "/v1/models", urgent, timeout)
+        await self._pacer.turn(urgent)
+        asked_at = self._loop.time()
+        page = await self._fetch(member, "/v1/models", timeout)
+        if asked_at < member.models_asked_at:  # A later read has overtaken this one.
+            return
+        member.models_asked_at = asked_at if page else member.models_asked_at
         cards = parse_models(page.body) if page and page.status == 200 else None
         if cards is None and member.cards is None and member.models_status is None:
             log.warning(
@@ -99,11 +104,15 @@ class Prober:
     async def read_metrics(
         self, member: Member, *, urgent: bool, timeout: float = READ_TIMEOUT
     ) -> EngineStats | None:
-        asked_at = self._loop.time()
-        page = await self._read(member, "/metrics", urgent, timeout)
+        await self._pacer.turn(urgent)
+        asked_at, earlier = self._loop.time(), member.stats
+        page = await self._fetch(member, "/metrics", timeout)
         if page is None or page.status != 200:
             return None
-        stats, earlier = parse_metrics(page.body, member.endpoint.rank), member.stats
+        stats = parse_metrics(page.body, member.endpoint.rank)
+        if member.stats is not earlier:
+            # Another scrape ended meanwhile. If ours is the older, it would look like a restart.
+            return stats
         if earlier and stats.restarted_since(earlier):
             self._scheduler_of(member.backend).index.forget(member.backend)
         elif earlier:
@@ -124,7 +133,8 @@ class Prober:
         """`/resume` ends a sleep of level 0, but leaves vLLM's gauge as it was."""
         if not member.tells_pauses:
             return False
-        page = await self._read(member, "/is_sleeping", True, timeout)
+        await self._pacer.turn(urgent=True)
+        page = await self._fetch(member, "/is_sleeping", timeout)
         return page is not None and _AWAKE.search(page.body) is not None
 
     def _learn(self, member: Member, earlier: EngineStats, stats: EngineStats) -> None:
@@ -158,12 +168,12 @@ class Prober:
 
     async def read_models_as(self, member: Member, credentials: bytes) -> Page | None:
         """Read with a caller's key. What that shows is for the caller alone."""
-        return await self._read(member, "/v1/models", False, READ_TIMEOUT, credentials)
+        await self._pacer.turn(urgent=False)
+        return await self._fetch(member, "/v1/models", READ_TIMEOUT, credentials)
 
-    async def _read(
-        self, member: Member, path: str, urgent: bool, timeout: float, credentials: bytes = b""
+    async def _fetch(
+        self, member: Member, path: str, timeout: float, credentials: bytes = b""
     ) -> Page | None:
-        await self._pacer.turn(urgent)
         with contextlib.suppress(OSError):
             lines = credentials or self.credentials
             return await self.pool.fetch(member.endpoint, path, lines, timeout)
@@ -204,6 +214,9 @@ class Prober:
         asked_at = self._loop.time()
         with contextlib.suppress(OSError):
             page = await self.pool.fetch(member.endpoint, "/is_paused", self.credentials, timeout)
+            if asked_at < member.pause_asked_at:  # A later read has overtaken this one.
+                return
+            member.pause_asked_at = asked_at
             member.tells_pauses = page.status >= 500 or b"is_paused" in page.body
             paused = _PAUSED.search(page.body) is not None
             member.health.pause_reported(paused and not member.woke_since(asked_at))

@@ -5,8 +5,11 @@ is allowed a silence of
 
     2 s                     if it is known to be down
     3 s or more             if streams that kept a pace have stopped: see `_allowed_by_pace`
+    60 s or more            if it recomputes its requests after a pause or a control call
     10 s or more            if decoders wait for it to prefill: see `_allowed_to_prefill`
     the stall timeout       otherwise
+
+The clock stands still while it is paused, or works on a call through `/admin/fleet`.
 
 Halfway there we note vLLM's token counters, and at the end we look again. If they moved, it is
 working for someone else and our requests are only queued. If they stood still it is stalled, unless
@@ -22,15 +25,17 @@ import msgspec
 
 from lbproxy.fleet.fleet import Fleet, Scope
 from lbproxy.fleet.health import State
-from lbproxy.fleet.member import Member
+from lbproxy.fleet.member import RECOMPUTE_REPORTS, Member
 
 REPORT_SECONDS = 1.0
 DOWN_SECONDS = 2.0
 FROZEN_SECONDS = 3.0
 MISSED_TOKENS = 20
+RECOMPUTE_SECONDS = 60.0  # If the stall timeout is shorter. A guess: we do not see the contexts.
 PREFILL_SECONDS, PREFILL_MARGIN = 10.0, 4
 # On a CPU, 27 tokens are prefilled in the time of one decoded; on a GPU, hundreds.
 PREFILLED_PER_STEP = 16
+_UNANSWERING = (State.SILENT, State.DOWN)
 
 
 class Activity(msgspec.Struct, gc=False, array_like=True):
@@ -64,7 +69,13 @@ class StallJudge:
         for name, seen in activity.items():
             if (member := self._fleet.by_name.get(name)) is None:
                 continue
-            if seen.progressed or member.is_paused:
+            if is_excused := _is_excused(member):
+                member.expect_recompute(self._loop.time())
+            elif member.recomputing:
+                member.recomputing = (
+                    member.recomputing - 1 if seen.progressed else RECOMPUTE_REPORTS
+                )
+            if seen.progressed or is_excused:
                 member.last_token = self._loop.time()
                 if inquiry := self._inquiries.pop(member, None):
                     inquiry.cancel()
@@ -80,13 +91,18 @@ class StallJudge:
         seen = [report[member.name] for report in self._reports.values() if member.name in report]
         stream = min((each.oldest_stream for each in seen), default=inf)
         oldest = min([stream, *(each.oldest_call for each in seen)])
+        now, since = self._loop.time(), member.last_token
+        return now - max(since, oldest), self._allowed(member, seen), now - max(since, stream)
+
+    def _allowed(self, member: Member, seen: list[Activity]) -> float:
+        if member.recomputing and member.health.state not in _UNANSWERING:
+            return max(self._timeout, RECOMPUTE_SECONDS)
         allowed = DOWN_SECONDS if member.health.state is State.DOWN else inf
         if self._timeout < inf and member.stats and member.stats.tokens is not None:
             allowed = min(allowed, _allowed_by_pace(member, seen))
         if _is_awaited(member):
             allowed = min(allowed, _allowed_to_prefill(member, self._timeout))
-        now, since = self._loop.time(), member.last_token
-        return now - max(since, oldest), min(allowed, self._timeout), now - max(since, stream)
+        return min(allowed, self._timeout)
 
     async def _inquire(self, member: Member) -> None:
         """Cancelled if a token comes."""
@@ -109,11 +125,11 @@ class StallJudge:
                 del self._inquiries[member]
         silence, allowed, to_streams = self._assess(member)
         counted = before is not None and after is not None
-        unanswering = member.health.state in (State.SILENT, State.DOWN)
+        unanswering = member.health.state in _UNANSWERING
         proven = counted or unanswering or to_streams >= self._timeout or _is_awaited(member)
         # A frozen server gives no counters, but one that is merely busy would in the end.
         proven |= before is after is None and member.health.misses > 0 and allowed < self._timeout
-        if member.is_paused or (counted and before != after):
+        if _is_excused(member) or (counted and before != after):
             member.last_token = self._loop.time()
         elif silence >= allowed and proven:
             member.health.stalled(self._loop.time())
@@ -124,6 +140,11 @@ class StallJudge:
     async def _tokens(self, member: Member, timeout: float) -> float | None:
         stats = await self._fleet.prober.read_metrics(member, urgent=True, timeout=timeout)
         return stats.tokens if stats else None
+
+
+def _is_excused(member: Member) -> bool:
+    """vLLM's engine stops for a control call, but its HTTP server goes on answering probes."""
+    return member.is_paused or (member.in_control_call and member.health.state not in _UNANSWERING)
 
 
 def _is_awaited(member: Member) -> bool:

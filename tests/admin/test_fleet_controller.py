@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from lbproxy.fleet.fleet import Scope
 from tests.support.backend import DONE, TOKEN, hold
 from tests.support.engine import Engine, engines, fleet
 from tests.support.lab import chat, until
@@ -152,6 +153,70 @@ async def test_an_answer_that_the_admin_aborts_is_not_made_again(lab):
     assert (await call).body == TOKEN + ABORT + b"data: [DONE]\n\n"
     assert one.served + two.served == [stream]
     assert await proxy.metric("broken_answers_total") == 0
+
+
+def delay(engine, path):
+    """Makes the server sit on calls to `path`. Returns a list of functions that answer them."""
+    receive, answers = engine.backend.behave, []
+
+    def behave(request):
+        if request.target.startswith(path):
+            answers.append(lambda: receive(request))
+        else:
+            receive(request)
+
+    engine.backend.behave = behave
+    return answers
+
+
+def abort_notices(proxy):
+    notices = []
+    proxy.core.fleet.abandon_listeners.append(
+        lambda name, scope, ids: scope is Scope.ABORTED and notices.append((name, list(ids)))
+    )
+    return notices
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "ids"),
+    [
+        ("abort_requests", b"{}", []),
+        ("abort_requests", b'{"request_ids": null}', []),
+        ("abort_requests", b'{"request_ids": ["resp_1", "resp_2"]}', ["resp_1", "resp_2"]),
+        ("abort_requests", b'\xef\xbb\xbf{"request_ids": "resp_1"}', ["resp_1"]),
+        ("abort_requests", b"[]", None),  # vLLM answers 400.
+        ("pause", b"", []),
+        ("sleep?mode=abort", b"", []),
+        ("pause?mode=keep", b"", None),
+        ("sleep?mode=wait", b"", None),
+    ],
+)
+async def test_an_abort_is_announced_before_the_call_and_after_it(lab, route, body, ids):
+    (engine,) = await engines(lab, 1)
+    proxy = await lab.proxy([engine], admin_key="boss")
+    notices, answers = abort_notices(proxy), delay(engine, "/" + route)
+    expected = [] if ids is None else [(engine.url, ids)]
+    call = asyncio.create_task(fleet(proxy, route, body))
+    (answer,) = await until(lambda: answers)
+    assert notices == expected
+    answer()
+    await call
+    assert notices == 2 * expected
+
+
+async def test_requests_wait_for_an_abort_of_all_but_not_for_a_server_that_hangs_in_it(lab):
+    servers = quick, hung = await engines(lab, 2)
+    proxy = await lab.proxy(servers, admin_key="boss")
+    answers = [delay(each, "/abort_requests") for each in servers]
+    call = asyncio.create_task(fleet(proxy, "abort_requests", b"{}"))
+    await until(lambda: all(answers))
+    waiting = proxy.begin()
+    await proxy.reaches("queue_depth", 1)
+    answers[0][0]()
+    assert (await waiting).headers["x-lbproxy-backend"] == quick.url
+    assert await proxy.metric("backend_on_hold", backend=hung.url) == 1
+    answers[1][0]()
+    assert ((await call)[0], await proxy.metric("backend_on_hold")) == (200, 0)
 
 
 async def test_an_adapter_is_routable_at_once(lab):

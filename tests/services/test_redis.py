@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 import pytest
 
-from lbproxy.replicas import connect
+from lbproxy.replicas import Update, connect
 from lbproxy.tools.check.command import _try_redis
 from tests.support.agents import Agents, small_server
 from tests.support.backend import answer, hold
@@ -157,7 +157,7 @@ async def test_a_peers_impossible_load_is_ignored(lab, redis):
     client, channel = connect(redis.url)
     async with client:
         for peer, load in (("odd", (-5, 0)), ("odder", (1, -9)), ("sound", (7, 0))):
-            update = {"replica": peer, "loads": {backend.url: load}, "placements": []}
+            update = Update(peer, {backend.url: load}, [], [], None, {}, [], {}, False)
             await client.publish(channel, msgspec.msgpack.encode(update))
     await proxy.reaches("backend_load", 7)
     assert (await proxy.metric("peers"), await proxy.where()) == (1, backend.url)
