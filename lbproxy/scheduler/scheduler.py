@@ -11,7 +11,6 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from math import inf
 
-from lbproxy import errors
 from lbproxy.errors import ProxyError
 from lbproxy.scheduler.admission.admission import Admission
 from lbproxy.scheduler.admission.cache import Reading
@@ -48,7 +47,7 @@ class Scheduler:
         self._unplaced = PlacementQueue(
             policy, self.placer, clock, self._order, tenant_weights or {}, self._send_dequeued
         )
-        self.queue = self._unplaced.queue
+        self.queue, self.refusals = self._unplaced.queue, self._unplaced.refusals
         self.peers: int | None = None  # The replicas that report their load, if any could.
 
     def sibling(self, policy: Policy) -> "Scheduler":
@@ -63,6 +62,7 @@ class Scheduler:
     def remove(self, backends: Collection[Backend]) -> None:
         """Their open reservations stay valid."""
         self.backend_set.remove(backends)
+        self.refusals.note_removal()
         self.admission.overflowing.difference_update(backends)
         self.refresh()
 
@@ -71,6 +71,7 @@ class Scheduler:
         self.backend_set.invalidate()
         backends = list(self.backend_set)
         self.index.resize(backends)
+        self.refusals.note_standings()
         self.placer.first_tokens.fleet_size = len(backends) or 1
         self._serve_queue()
 
@@ -118,7 +119,7 @@ class Scheduler:
         if not group.members:
             if self._unplaced.may_wait_for_backend(prompt.model, only):
                 return None
-            raise errors.no_backend()
+            raise self.refusals.no_backend(prompt.model, only)
         is_new = not admitted and only is None
         if self.admission.overflowing and is_new and self._waits_for_cache(prompt, group):
             return None
@@ -200,13 +201,13 @@ class Scheduler:
         """
         group, reach = self.placer.eligible(prompt.model, (), None), Reach.of(prompt, (), None)
         if not (group.members or self._unplaced.may_wait_for_backend(prompt.model, None)):
-            raise errors.no_backend()
+            raise self.refusals.no_backend(prompt.model)
         has_room = self.queue.has_room(prompt)
         if candidates and not (self.policy.prefill_budget and reach in self.queue.lines):
             return has_room and self._unplaced.cache_gain(candidates, group.members) > 0
         place = self._order.place(prompt, prompt.tokens, self._clock.time())
         if not (has_room or self.queue.victim(prompt, reach, place)):
-            raise errors.queue_full()
+            raise self.refusals.queue_full(self.queue.oldest())
         return True
 
     def _choose(

@@ -111,7 +111,7 @@ async def test_an_upload_is_routed_by_its_model_part(lab):
 async def test_our_errors_have_the_shape_of_their_api_and_name_no_address(lab, path):
     backend = await lab.backend(started=False)
     response = await (await lab.proxy([backend])).post(path=path)
-    assert (response.status, response.headers["Retry-After"]) == (503, "1")
+    assert (response.status, int(response.headers["Retry-After"]) > 0) == (503, True)
     body = json.loads(response.body)
     if path == CHAT:
         assert body["error"].keys() == {"message", "type", "param", "code"}

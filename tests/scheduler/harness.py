@@ -48,6 +48,7 @@ class Sent:
             self.reservation = answer
         else:
             self.refusal = (answer.status, answer.code)
+            self.retry_after = int(answer.headers["Retry-After"])
 
 
 class Harness:

@@ -54,6 +54,8 @@ class Cache:
         """The tokens of those that have just given up their place."""
         self.overflows = False
         """Whether it evicts conversations that return, at a cost that admission can save."""
+        self.has_foreign_traffic = False
+        """Whether it runs requests that we know nothing of, in which case admission is off."""
         self.wanted = False
         """Whether somebody has waited for it since the last reading."""
 
@@ -89,7 +91,8 @@ class Cache:
         self.payoff.count_down(reading.queried / self.tokens)
         self._ours = MEMORY * self._ours + load + 1
         self._theirs = MEMORY * self._theirs + reading.running + reading.waiting
-        if self._theirs > FOREIGN_TRAFFIC * self._ours:
+        self.has_foreign_traffic = self._theirs > FOREIGN_TRAFFIC * self._ours
+        if self.has_foreign_traffic:
             self.overflows = False
             sample.clear(now)
             return

@@ -43,16 +43,8 @@ class Waiter:
     """A request that waits in the proxy. `deliver` gets its reservation or its refusal."""
 
     __slots__ = (
-        "asked_at",
-        "cache_timer",
-        "deadline",
-        "deliver",
-        "entry",
-        "is_remote",
-        "lane",
-        "prefers_cache",
-        "prompt",
-        "since",
+        "asked_at", "cache_timer", "deadline", "deliver", "entry", "is_remote", "is_timed", "lane",
+        "prefers_cache", "prompt", "since",
     )  # fmt: skip
 
     def __init__(
@@ -69,6 +61,16 @@ class Waiter:
         self.cache_timer: Timer | None = None
         self.lane: _Lane | None = None
         self.entry: tuple[float, int, Waiter] | None = None
+        self.is_timed: Callable[[], bool] | None = None  # Set by a queue that has a timeout.
+
+    @property
+    def may_be_refused(self) -> bool:
+        """Whether its present wait ends in a refusal if it lasts. The answer may change.
+
+        True under `QUEUE_TIMEOUT` and `NO_BACKEND_WAIT`. False while it waits for a cache, for a
+        backend's own queue, or for the end of an admin's pause.
+        """
+        return self.is_timed is not None and self.is_timed()
 
 
 class _Lane:
@@ -140,6 +142,10 @@ class Queue:
         waiters, size = (beside.count, beside.bytes) if beside else (0, 0)
         size += self.bytes + prompt.body_bytes
         return self.count + waiters < self._max_count and size <= self._max_bytes
+
+    def oldest(self) -> float | None:
+        """When the first request arrived of the lane that is refused first."""
+        return self._evictions[-1][3].waiters[0][2].since if self._evictions else None
 
     def has_worse_than(self, priority: int) -> bool:
         return bool(self._evictions) and self._evictions[-1][0] > priority

@@ -10,7 +10,6 @@ from functools import partial
 from itertools import islice
 from math import inf
 
-from lbproxy import errors
 from lbproxy.errors import ProxyError
 from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.clock import Clock
@@ -20,6 +19,7 @@ from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.queue.fair_queue import ModelQueue, Queue, Reach, Waiter
 from lbproxy.scheduler.queue.order import QueueOrder
 from lbproxy.scheduler.queue.ready_queues import ReadyQueues
+from lbproxy.scheduler.queue.refusals import Refusals
 
 LOOKAHEAD = 16  # The requests that one step considers; bounds its cost.
 MIN_CACHE_GAIN = 512  # Fewer tokens than this are not worth leaving a backend idle for.
@@ -43,6 +43,7 @@ class PlacementQueue:
         grant: Grant,
     ) -> None:
         self.queue = Queue(policy.max_queue, policy.max_queue_bytes, tenant_weights)
+        self.refusals = Refusals(placer.backend_set, clock)
         self.is_serving = False
         self._policy, self._placer, self._clock, self._order = policy, placer, clock, order
         self._grant = grant
@@ -59,17 +60,19 @@ class PlacementQueue:
         prompt, match = waiter.prompt, self._placer.index.match(waiter.prompt)
         has_backend = bool(self._placer.eligible(prompt.model, tried, only).members)
         if not has_backend and not self.may_wait_for_backend(prompt.model, only):
-            return waiter.deliver(errors.no_backend())
+            return waiter.deliver(self.refusals.no_backend(prompt.model, only))
         # Whatever comes up after an outage is worth another try.
         reach = Reach.of(prompt, tried if has_backend else (), only)
         place = self._order.place(prompt, max(1, prompt.tokens - match.tokens), waiter.since)
         while not self.queue.has_room(prompt):
+            refusal = self.refusals.queue_full(self.queue.oldest())
             if (victim := self.queue.victim(prompt, reach, place)) is None:
-                return waiter.deliver(errors.queue_full())
-            self._refuse(victim, errors.queue_full())
+                return waiter.deliver(refusal)
+            self._refuse(victim, refusal)
         line = self.queue.add(waiter, reach, place)
         limit = self._policy.queue_timeout if has_backend else self._policy.no_backend_wait
         waiter.deadline = self._clock.call_later(limit, partial(self._expire, waiter, limit))
+        waiter.is_timed = lambda: not self._is_paused(prompt.model, only)
         if has_backend:
             self._enlist(line)
         return self.serve()
@@ -127,7 +130,8 @@ class PlacementQueue:
             self._ready.add(line, frozenset(backends))
         elif not self.may_wait_for_backend(line.reach.model, line.reach.only):
             while line.lanes:
-                self._refuse(line.head(), errors.no_backend())
+                refusal = self.refusals.no_backend(line.reach.model, line.reach.only)
+                self._refuse(line.head(), refusal)
 
     def _serve(self, waiter: Waiter, closed: set[Backend]) -> bool | None:
         """Return whether it went, or None if it fits nowhere."""
@@ -180,9 +184,9 @@ class PlacementQueue:
         ):  # A pause restarts it.
             waiter.deadline = self._clock.call_later(grace, partial(self._expire, waiter, waited))
         elif not self.may_wait_for_backend(model, only):
-            self._refuse(waiter, errors.queue_timeout())
+            self._refuse(waiter, self.refusals.queue_timeout(waited))
         elif waited >= (limit := self._policy.no_backend_wait):
-            self._refuse(waiter, errors.no_backend())
+            self._refuse(waiter, self.refusals.no_backend(model, only))
         else:  # The last backend went away while it waited for room.
             expire = partial(self._expire, waiter, limit)
             waiter.deadline = self._clock.call_later(limit - waited, expire)
@@ -200,4 +204,4 @@ class PlacementQueue:
         for timer in (waiter.deadline, waiter.cache_timer):
             if timer:
                 timer.cancel()
-        waiter.deadline = waiter.cache_timer = None
+        waiter.deadline = waiter.cache_timer = waiter.is_timed = None
