@@ -14,6 +14,7 @@ from lbproxy.dispatch.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.discovery import Discovery
 from lbproxy.observe.logs import RequestLog
+from lbproxy.observe.metrics import Metrics
 from lbproxy.observe.recorder import Recorder
 from lbproxy.observe.trace import TraceLog
 from lbproxy.proxy.routes import Routes
@@ -58,8 +59,9 @@ class LocalCore:
         )
         self.limits = Limits(asyncio.get_running_loop().time)
         self.dispatcher.observers += (Accounts(self.limits), recorder)
-        self.status = Status(self.dispatcher, recorder, self.limits, settings.strategy)
-        self.site = Site(fleet, recorder, self.status, self.reloader, self._control)
+        self.status = Status(self.dispatcher, recorder, self.limits, self.reloader)
+        self.metrics = Metrics(fleet, recorder, self.reloader)
+        self.site = Site(fleet, self.metrics, self.status, self.reloader, self._control)
         self._history, self.page = self.status.history, self.site.page
         self._splits = Splits(self.dispatcher, settings.stall_timeout)
         self.ticket, self.report = self._splits.ticket, self.dispatcher.report
@@ -80,7 +82,7 @@ class LocalCore:
         self.limits.configure(
             {name: Rates(t.requests_per_minute, t.tokens_per_minute) for name, t in terms.items()}
         )
-        self.status.terms.aliases = settings.models_file or {}
+        self.status.aliases.shares = settings.models_file or {}
         prober.credentials = bearer_line(settings.backend_api_key)
         prober.pool.trust(settings.backend_ca_file)
 

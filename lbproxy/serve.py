@@ -15,6 +15,7 @@ from lbproxy import __version__
 from lbproxy.app import Relay
 from lbproxy.core import LocalCore
 from lbproxy.flags import add_setting_flags, start_with_settings
+from lbproxy.observe.metrics_server import serve_metrics
 from lbproxy.proxy.server import listen
 from lbproxy.settings import Settings, SettingsError
 from lbproxy.upstream.endpoint import Endpoint
@@ -43,7 +44,7 @@ async def serve(
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    listeners = _listen(settings)
+    listeners, for_metrics = _listen(settings), _listen_for_metrics(settings)
     port = listeners[0].getsockname()[1]
     url = Endpoint(settings.host.strip("[]"), port, settings.tls_cert_file is not None).url
     core = core or LocalCore(settings)
@@ -52,6 +53,7 @@ async def serve(
     core.fleet.abandon_listeners.append(front.abandon)
     await core.start()
     await front.start()
+    metrics = await serve_metrics(core.metrics, for_metrics) if for_metrics else None
     sources = [str(source) for source in settings.backends[:_SOURCES_LOGGED]]
     log.info(
         "lbproxy %s is listening on %s with strategy %s and backends %s%s",
@@ -63,12 +65,15 @@ async def serve(
 
     notice = notice if await signals.get() == signal.SIGTERM else 0
     log.info("Draining for up to %g s; a second signal stops at once", settings.drain_timeout)
+    core.status.drain_ends_at = asyncio.get_running_loop().time() + settings.drain_timeout
     core.fleet.scheduler.admission.enabled = False  # A wait for a cache may outlast the drain.
     drained = asyncio.create_task(front.drain(notice, settings.drain_timeout))
     second_signal = asyncio.create_task(signals.get())
     await asyncio.wait([drained, second_signal], return_when=asyncio.FIRST_COMPLETED)
     await front.drain(0, 0)
     await front.close()
+    if metrics:
+        await metrics.cleanup()
     await core.close()
 
 
@@ -85,6 +90,18 @@ def _listen(settings: Settings) -> list[socket.socket]:
     except OSError as error:
         fault = f"LBPROXY_HOST, LBPROXY_PORT: cannot listen on {host}:{settings.port}: {error}"
         raise SettingsError([fault]) from None
+
+
+def _listen_for_metrics(settings: Settings) -> socket.socket | None:
+    if (port := settings.metrics_port) is None:
+        return None
+    try:
+        listener = listen(settings.host, port, settings.client_timeout)
+    except OSError as error:
+        fault = f"LBPROXY_METRICS_PORT: cannot listen on {settings.host}:{port}: {error}"
+        raise SettingsError([fault]) from None
+    log.info("Metrics are on port %d, without a key", listener.getsockname()[1])
+    return listener
 
 
 def _front(settings: Settings, core: LocalCore, listeners: list[socket.socket]) -> Relay | Workers:

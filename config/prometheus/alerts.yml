@@ -54,6 +54,13 @@ groups:
         annotations:
           summary: "Requests are refused with {{ $labels.error }}. The fleet is too small for the load."
 
+      - alert: LbproxyReloadFailed
+        expr: max by (file) (lbproxy_reload_failed) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.file }} is bad, so its last good content is in use, and a restart would fail. The dashboard at /admin/ has the fault."
+
       # Real fleets start to lose conversations before their caches are quite full.
       - alert: LbproxyCacheCliff
         expr: max by (model) (avg_over_time(lbproxy_working_set_ratio[5m])) > 0.8

@@ -12,23 +12,24 @@ from lbproxy.dispatch.contract import PageReply, PageRequest
 from lbproxy.errors import no_backend
 from lbproxy.fleet.catalog import unknown_model
 from lbproxy.fleet.fleet import Fleet
-from lbproxy.observe.metrics import CONTENT_TYPE, render_metrics
-from lbproxy.observe.recorder import Recorder
+from lbproxy.observe.metrics import CONTENT_TYPE, Metrics
 from lbproxy.settings.reload import Reloader
 from lbproxy.tenants.listing import cards_for
 
 
 class Site:
+    """Answers a `PageRequest`: readiness, metrics, the models and all of `/admin`."""
+
     def __init__(
         self,
         fleet: Fleet,
-        recorder: Recorder,
+        metrics: Metrics,
         status: Status,
         reloader: Reloader,
         control: FleetController,
     ) -> None:
         self._reloader, self._control = reloader, control
-        self._fleet, self._recorder, self._status = fleet, recorder, status
+        self._fleet, self._metrics, self._status = fleet, metrics, status
         self.change_demo: Callable[[bytes], Awaitable[object]]  # Only the demo has its route.
 
     async def page(self, request: PageRequest) -> PageReply:
@@ -42,8 +43,7 @@ class Site:
                     raise no_backend()
                 return PageReply(b"ready\n", headers={"Content-Type": "text/plain"})
             case "/metrics":
-                page = await render_metrics(fleet, self._recorder)
-                return PageReply(page, headers={"Content-Type": CONTENT_TYPE})
+                return PageReply(await self._metrics.page(), headers={"Content-Type": CONTENT_TYPE})
             case "/v1/models" | "/v1/models/{id}":
                 cards = await fleet.catalog.cards(request.credentials)
                 cards = cards_for(request.tenant, cards, self._reloader.settings)

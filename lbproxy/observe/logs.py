@@ -124,6 +124,8 @@ def _as_text(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
         line += f" trace_id={r.trace_id}"
     if r.attempts > 1:
         line += f" attempts={r.attempts}"
+    if "resumed" in r.resumes:
+        line += f" resumes={r.resumes.count('resumed')}"
     return f"{line} error={r.error}\n" if r.error else line + "\n"
 
 
@@ -149,6 +151,7 @@ def _as_json(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
         "alias": r.alias,
         "trace_id": r.trace_id,
         "attempts": r.attempts,
+        "resumes": r.resumes.count("resumed"),
         "error": r.error,
     }
     line = msgspec.json.encode(fields).decode()

@@ -1,9 +1,11 @@
-"""The Prometheus page, built afresh for each scrape."""
+"""The Prometheus page, built afresh for each scrape. docs/monitoring.md lists its metrics."""
 
 import asyncio
+import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -17,14 +19,86 @@ from prometheus_client.registry import Collector
 
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.member import Member
+from lbproxy.observe.bills import Bill
 from lbproxy.observe.logs import STDERR
-from lbproxy.observe.recorder import OTHER, Histogram, Recorder, Tally
+from lbproxy.observe.recorder import OTHER, Histogram, Recorder
+from lbproxy.observe.slices import in_slices
+from lbproxy.observe.tables import Column, format_table, label
 from lbproxy.scheduler.prompt import DEFAULT_TENANT
+from lbproxy.settings.reload import Reloader
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_TOKEN_KINDS = ("prompt", "cached", "output")
+_BILL_COLUMNS: list[Column[Bill]] = [
+    Column("billed_requests_total", "Answered requests.", attrgetter("requests")),
+    *(Column(f"{k}_tokens_total", f"Their {k} tokens.", attrgetter(k)) for k in _TOKEN_KINDS),
+    *(
+        Column(
+            "estimated_tokens_total",
+            "The part of those that no backend reported.",
+            attrgetter(f"estimated_{kind}"),
+            f',kind="{kind}"',
+        )
+        for kind in _TOKEN_KINDS
+    ),
+]
+
+
+class Metrics:
+    """Builds the page from the recorder's counts and the fleet's state."""
+
+    def __init__(self, fleet: Fleet, recorder: Recorder, reloader: Reloader) -> None:
+        self._fleet, self._recorder, self._reloader = fleet, recorder, reloader
+        self._one_at_a_time = asyncio.Lock()  # Or each scraper would add its slice to every delay.
+
+    async def page(self) -> bytes:
+        async with self._one_at_a_time:
+            page = io.BytesIO()  # Unlike a join, this copies the page a slice at a time.
+            page.write(await self._of_the_proxy())
+            for format_pieces in (self._of_bills, self._of_tenants, self._of_backends):
+                async for pieces in in_slices(await format_pieces()):
+                    page.writelines(pieces)
+            return page.getvalue()
+
+    async def _of_the_proxy(self) -> bytes:
+        families = []
+        for family in self._families():
+            families.append(family)
+            await asyncio.sleep(0)
+        # With hundreds of models, formatting takes tens of milliseconds.
+        return await asyncio.to_thread(generate_latest, _Snapshot(families))
+
+    def _families(self) -> Iterator[Metric]:
+        yield from _fleet_families(self._fleet, self._recorder)
+        yield from _request_families(self._fleet, self._recorder)
+        failed = {name: name in self._reloader.failed for name in self._reloader.settings.files}
+        yield _family("reload_failed", "1 while a followed file is bad.", "file", failed)
+        lost = {(): STDERR.dropped_lines}
+        yield _family("log_lines_dropped_total", "Lines that stderr did not take.", "", lost)
+
+    async def _of_bills(self) -> list[bytes]:
+        def labels(bill: Bill) -> str:
+            return f"{label('model', bill.model)},{label('tenant', bill.tenant)}"
+
+        return await format_table(_BILL_COLUMNS, self._recorder.bills.totals.values(), labels)
+
+    async def _of_tenants(self) -> list[bytes]:
+        limited = self._recorder.rate_limited
+        column = Column[str](
+            "rate_limited_total", "Requests past a tenant's limit.", lambda t: limited.get(t, 0)
+        )
+        tenants = self._recorder.tenants | limited.keys()
+        return await format_table([column], tenants, lambda tenant: label("tenant", tenant))
+
+    async def _of_backends(self) -> list[bytes]:
+        columns, members = _backend_columns(self._fleet, self._recorder), self._fleet.members
+        return await format_table(columns, members.values(), lambda m: label("backend", m.name))
+
 
 class _Snapshot(Collector):
+    """Families that no longer change, so that a thread may format them."""
+
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 
@@ -32,16 +106,7 @@ class _Snapshot(Collector):
         return [*self._families, *ProcessCollector(registry=None).collect()]
 
 
-async def render_metrics(fleet: Fleet, recorder: Recorder) -> bytes:
-    families = list(_request_families(fleet, recorder))
-    for family in _backend_families(fleet, recorder):
-        families.append(family)
-        await asyncio.sleep(0)
-    # Formatting takes tens of milliseconds for a large fleet; a thread lets streams go on.
-    return await asyncio.to_thread(generate_latest, _Snapshot(families))
-
-
-def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
+def _fleet_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     # An autoscaler needs a 0, not a missing series.
     depths = Counter({(model, DEFAULT_TENANT): 0 for model in (*fleet.catalog.named, OTHER)})
     for pool in (fleet.splitter.decoders, fleet.splitter.prefillers):
@@ -60,84 +125,66 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     yield _family("splits_total", "Prompts that were split, or why not.", "outcome", splits)
     if (peers := fleet.scheduler.peers) is not None:
         yield _family("peers", "Other replicas heard through Redis.", "", {(): peers})
+
+
+def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     yield _family("requests_total", "Finished requests.", "route model status", recorder.requests)
     yield _family("errors_total", "Requests that ended in an error.", "error", recorder.errors)
     yield _family("route_decisions_total", "Choices of a backend.", "reason", recorder.decisions)
     yield _family("retries_total", "Moves to another backend.", "cause", recorder.retries)
     yield _family("resumes_total", "Streams that were cut.", "outcome", recorder.resumes)
-    lost = {(): STDERR.dropped_lines}
-    yield _family("log_lines_dropped_total", "Lines that stderr did not take in time.", "", lost)
     # An alert on a rate would miss the failures that make a series appear.
     broken = dict.fromkeys(fleet.catalog.named, 0) | recorder.broken
     yield _family("broken_answers_total", "Failures after a status of 200.", "model", broken)
     aliased = recorder.alias_requests
     yield _family("alias_requests_total", "Requests for an alias.", "alias model", aliased)
-    yield from _tenant_families(recorder)
     yield _histogram("ttft_seconds", "Time to a stream's first output.", recorder.ttft)
     yield _histogram("model_ttft_seconds", "The same, by model.", recorder.model_ttft)
     yield _histogram("request_duration_seconds", "Time to an answer's end.", recorder.duration)
-    yield _histogram("queue_wait_seconds", "Time held before a placement.", recorder.queue_wait)
+    yield _histogram("queue_wait_seconds", "Time waited before a placement.", recorder.queue_wait)
     yield _histogram("ring_steps", "Backends skipped as over the bound.", recorder.ring_steps)
 
 
-def _tenant_families(recorder: Recorder) -> Iterator[Metric]:
-    bills, limited = (
-        recorder.bills.items(),
-        dict.fromkeys(recorder.tenants, 0) | recorder.rate_limited,
-    )
-    yield _family("rate_limited_total", "Requests past a tenant's limit.", "tenant", limited)
-    requests = {labels: bill.requests for labels, bill in bills}
-    yield _family("billed_requests_total", "Answered requests.", "model tenant", requests)
-    estimated: dict[tuple[str, ...], int] = {}
-    for kind in ("prompt", "cached", "output"):
-        tokens = {labels: getattr(bill.tokens, kind) for labels, bill in bills}
-        yield _family(f"{kind}_tokens_total", f"Their {kind} tokens.", "model tenant", tokens)
-        estimated |= {(*labels, kind): getattr(bill.estimated, kind) for labels, bill in bills}
-    meaning = "The part of those that no backend reported."
-    yield _family("estimated_tokens_total", meaning, "model tenant kind", estimated)
-
-
-def _backend_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
-    def tally(member: Member) -> Tally:
-        return recorder.tallies[member.name]
-
-    def family(name: str, meaning: str, value: Callable[[Member], float | None]) -> Metric:
-        values = {member.name: value(member) for member in fleet.members.values()}
-        known = {backend: each for backend, each in values.items() if each is not None}
-        return _family(f"backend_{name}", meaning, "backend", known)
-
-    yield family("up", "1 if it takes requests.", fleet.is_up)
-    yield family("on_hold", "1 during a pause through /admin/fleet.", lambda m: m.admin_paused)
-    yield family("inflight", "Open requests from this replica.", lambda m: m.backend.inflight)
-    yield family("load", "Open requests from all replicas.", lambda m: m.backend.load)
-    yield family("bound", "The most it may hold and take another.", fleet.bound)
-    yield family("pending_tokens", "Tokens yet to prefill.", lambda m: m.backend.pending)
-    yield family(
-        "first_choices_total",
-        "Requests for which the ring pointed here first.",
-        lambda m: tally(m).first_choices,
-    )
-    yield family("final_choices_total", "Requests sent here.", lambda m: tally(m).final_choices)
-    yield family(
-        "predicted_prompt_tokens_total",
-        "Prompt tokens sent here, by the proxy's estimate.",
-        lambda m: tally(m).estimated_tokens,
-    )
-    yield family(
-        "predicted_cached_tokens_total",
-        "Those of them that the proxy expected to be cached.",
-        lambda m: tally(m).predicted_hits,
-    )
-    yield family(
-        "reported_prompt_tokens_total",
-        "Prompt tokens looked up in its cache, by its own metrics.",
-        lambda m: m.stats.cache_queries if m.stats else None,
-    )
-    yield family(
-        "reported_cached_tokens_total",
-        "Those of them that it found.",
-        lambda m: m.stats.cache_hits if m.stats else None,
-    )
+def _backend_columns(fleet: Fleet, recorder: Recorder) -> list[Column[Member]]:
+    tallies = recorder.tallies
+    return [
+        Column("backend_up", "1 if it takes requests.", fleet.is_up),
+        Column("backend_on_hold", "1 while paused through /admin/fleet.", lambda m: m.admin_paused),
+        Column("backend_inflight", "This replica's open requests.", lambda m: m.backend.inflight),
+        Column("backend_load", "Open requests from all replicas.", lambda m: m.backend.load),
+        Column("backend_bound", "The highest load at which it takes another.", fleet.bound),
+        Column("backend_pending_tokens", "Tokens yet to prefill.", lambda m: m.backend.pending),
+        Column(
+            "backend_first_choices_total",
+            "Requests for which the ring pointed here first.",
+            lambda m: tallies[m.name].first_choices,
+        ),
+        Column(
+            "backend_final_choices_total",
+            "Requests sent here.",
+            lambda m: tallies[m.name].final_choices,
+        ),
+        Column(
+            "backend_predicted_prompt_tokens_total",
+            "Prompt tokens sent here, by the proxy's estimate.",
+            lambda m: tallies[m.name].estimated_tokens,
+        ),
+        Column(
+            "backend_predicted_cached_tokens_total",
+            "Those of them that the proxy expected to be cached.",
+            lambda m: tallies[m.name].predicted_hits,
+        ),
+        Column(
+            "backend_reported_prompt_tokens_total",
+            "Prompt tokens looked up in its cache, by its own metrics.",
+            lambda m: m.stats.cache_queries if m.stats else None,
+        ),
+        Column(
+            "backend_reported_cached_tokens_total",
+            "Those of them that it found.",
+            lambda m: m.stats.cache_hits if m.stats else None,
+        ),
+    ]
 
 
 def _family(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -> Metric:

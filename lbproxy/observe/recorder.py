@@ -5,11 +5,12 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from lbproxy.dispatch.contract import Outcome, RequestRecord, Usage
+from lbproxy.dispatch.contract import Outcome, RequestRecord
 from lbproxy.fleet.fleet import Fleet
+from lbproxy.observe.bills import Bills
 from lbproxy.observe.logs import RequestLog
 from lbproxy.observe.trace import TraceLog
 from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
@@ -24,6 +25,8 @@ _SAME_CAUSE = {Outcome.ABORTED: "unclear", Outcome.OVERRUN: "unreachable", Outco
 
 
 class Histogram:
+    """Counts for each bucket, which the metrics page adds up as Prometheus wants them."""
+
     __slots__ = ("bounds", "counts", "sum")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -44,28 +47,9 @@ class Tally:
     predicted_hits: int = 0
 
 
-@dataclass(slots=True)
-class Tokens:
-    prompt: int = 0
-    cached: int = 0
-    output: int = 0
-
-    def add(self, usage: Usage) -> None:
-        self.prompt += usage.prompt or 0
-        self.cached += usage.cached or 0
-        self.output += usage.output or 0
-
-
-@dataclass(slots=True)
-class Bill:
-    """What one tenant has used of one model."""
-
-    requests: int = 0
-    tokens: Tokens = field(default_factory=Tokens)
-    estimated: Tokens = field(default_factory=Tokens)
-
-
 class Recorder:
+    """The observer behind the metrics, the request log and the trace log."""
+
     def __init__(self, fleet: Fleet, log: RequestLog | None, trace: TraceLog | None) -> None:
         self._named, self.tenants = fleet.catalog.named, {DEFAULT_TENANT}
         self._members, self._log, self._trace = fleet.by_name, log, trace
@@ -76,8 +60,7 @@ class Recorder:
         self.resumes = Counter(dict.fromkeys(_RESUME_OUTCOMES, 0))
         self.decisions: defaultdict[str, int] = defaultdict(int)
         self.retries = defaultdict(int, dict.fromkeys(_RETRY_CAUSES, 0))
-        self.bills: defaultdict[tuple[str, str], Bill] = defaultdict(Bill)
-        """By model and tenant."""
+        self.bills = Bills()
         self.rate_limited: defaultdict[str, int] = defaultdict(int)
         self.alias_requests: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.broken: defaultdict[str, int] = defaultdict(int)
@@ -126,11 +109,15 @@ class Recorder:
         if usage := record.usage:
             if model is OTHER and prompt and prompt.model in self._unloaded:
                 model = prompt.model
-            bill = self.bills[model, tenant]
+            bill = self.bills.to_change((model, tenant))
             bill.requests += record.billed
-            bill.tokens.add(usage)
-            if record.estimated:
-                bill.estimated.add(record.estimated)
+            bill.prompt += usage.prompt or 0
+            bill.cached += usage.cached or 0
+            bill.output += usage.output or 0
+            if estimated := record.estimated:
+                bill.estimated_prompt += estimated.prompt or 0
+                bill.estimated_cached += estimated.cached or 0
+                bill.estimated_output += estimated.output or 0
         if self._log:
             self._log.write(prompt, record)
         if self._trace and prompt and prompt.blocks and record.status == 200:
@@ -144,8 +131,8 @@ class Recorder:
 
     def forget(self, model: str) -> None:
         """Drop the series of an adapter that is gone: a trainer makes new names without end."""
-        _drop(self.requests, 1, model)
-        _drop(self.alias_requests, 1, model)
+        _drop(self.requests, model)
+        _drop(self.alias_requests, model)
         self.broken.pop(model, None)
         self.model_ttft.pop(model, None)
         if earlier := self._unloaded.get(model):
@@ -156,7 +143,7 @@ class Recorder:
     def _drop_bills(self, model: str) -> None:
         del self._unloaded[model]
         if model not in self._named:
-            _drop(self.bills, 0, model)
+            self.bills.drop(model)
 
     def close(self) -> None:
         if self._log:
@@ -165,6 +152,7 @@ class Recorder:
             self._trace.close()
 
 
-def _drop(series: dict[Any, Any], position: int, model: str) -> None:
-    for labels in [labels for labels in series if labels[position] == model]:
+def _drop(series: dict[Any, Any], model: str) -> None:
+    """The model is the second label of each."""
+    for labels in [labels for labels in series if labels[1] == model]:
         del series[labels]

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from lbproxy.vllm.outline import Outline
+
 DEFAULT_TENANT = "default"
 
 
@@ -23,3 +25,5 @@ class Prompt(msgspec.Struct, gc=False, array_like=True):
     priority: int = 0
     tenant: str = DEFAULT_TENANT
     body_bytes: int = 0
+    outline: Outline | None = None
+    """For explaining a cache miss; None if the prompt is tiny. Placement does not read it."""

@@ -63,6 +63,9 @@ class Settings(BaseModel):
     )
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: Count = _setting(8080, "The port to listen on.", ge=0, le=65535)
+    metrics_port: Count | None = _setting(
+        None, "Also serves `/metrics` on this port, without a key.", "none", ge=0, le=65535
+    )
     workers: Count = _setting(1, "Processes that relay traffic behind the one port.", ge=1, le=256)
 
     strategy: Annotated[str, PlainValidator(values.choice(STRATEGIES, "choose"))] = _setting(
@@ -218,6 +221,8 @@ class Settings(BaseModel):
         faults = []
         if self.max_body_size > self.max_buffer_size:
             faults.append(f"{PREFIX}MAX_BUFFER_SIZE: must be at least {PREFIX}MAX_BODY_SIZE")
+        if self.metrics_port and self.metrics_port == self.port:
+            faults.append(f"{PREFIX}METRICS_PORT: must differ from {PREFIX}PORT")
         if self.tls_key_file and not self.tls_cert_file:
             faults.append(f"{PREFIX}TLS_KEY_FILE: needs {PREFIX}TLS_CERT_FILE")
         try:

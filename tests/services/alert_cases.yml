@@ -41,6 +41,8 @@ tests:
       - { series: 'lbproxy_backend_reported_cached_tokens_total{backend="warm"}', values: 0+50000x40 }
       - { series: 'lbproxy_backend_predicted_cached_tokens_total{backend="idle"}', values: 0+60x40 }
       - { series: 'lbproxy_backend_reported_cached_tokens_total{backend="idle"}', values: 0x40 }
+      - { series: 'lbproxy_reload_failed{file="tenants_file"}', values: 0x20 1x20 }
+      - { series: 'lbproxy_reload_failed{file="models_file"}', values: 1x20 0x20 }
     promql_expr_test:
       - expr: ALERTS{alertname="LbproxySlowFirstToken"}
         eval_time: 20m
@@ -58,5 +60,6 @@ tests:
           - { labels: '{alertname="LbproxyServerErrors", model="failing"}', value: 1 }
           - { labels: '{alertname="LbproxyShedding", error="queue_full"}', value: 1 }
           - { labels: '{alertname="LbproxyCacheCliff", model="failing"}', value: 1 }
+          - { labels: '{alertname="LbproxyReloadFailed", file="tenants_file"}', value: 1 }
           - { labels: '{alertname="LbproxySlowFirstToken"}', value: 1 }
           - { labels: '{alertname="LbproxyCacheMisses", backend="cold"}', value: 1 }

@@ -27,7 +27,7 @@ export function renderTenants({ tenants }) {
 
 export function renderAliases({ aliases }) {
   const rows = aliases.flatMap(({ alias, targets }) => targets.map(target => {
-    const { model, share, requests, ended, failed, streams, ttft_ms } = target;
+    const { model, share, requests, served, failed, streams, ttft_ms } = target, ended = served + failed;
     const total = sum(targets.map(each => each.requests));
     return [
       `${alias} → ${model}`,
@@ -39,7 +39,7 @@ export function renderAliases({ aliases }) {
     ];
   }));
   panel("#aliases", rows.length, () => [
-    heading("Aliases", "In the last minute. Failures and TTFT cover all requests for the target."),
+    heading("Aliases", "In the last minute."),
     table(["Alias and target", "Share of requests", "Failed", "Mean TTFT"], rows),
   ]);
 }

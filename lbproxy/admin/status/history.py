@@ -11,12 +11,11 @@ from lbproxy.admin.status import waiting
 from lbproxy.disagg.splitter import Verdict
 from lbproxy.dispatch.progress import Progress
 from lbproxy.fleet.fleet import Fleet
+from lbproxy.observe.bills import MINUTE_STEPS, MINUTES, STEP_SECONDS
 from lbproxy.observe.recorder import Recorder, Tally
 from lbproxy.vllm.pages import EngineStats
 
-STEP_SECONDS = 5
-STEPS = 60
-MINUTE_STEPS = 12
+STEPS = MINUTES * MINUTE_STEPS
 
 
 class Step(msgspec.Struct, array_like=True, gc=False):

@@ -6,10 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lbproxy.admin.status.aliases import Aliases
 from lbproxy.admin.status.events import Events
-from lbproxy.admin.status.history import MINUTE_STEPS, STEPS
+from lbproxy.admin.status.history import STEPS
+from lbproxy.admin.status.tenants import Tenants
 from lbproxy.dispatch.contract import Outcome, RequestRecord
 from lbproxy.dispatch.progress import Progress
+from lbproxy.observe.bills import MINUTE_STEPS
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.reservation import Reservation
 
@@ -47,7 +50,10 @@ class _Step:
 
 
 class Outcomes:
-    def __init__(self, progress: Progress, events: Events) -> None:
+    def __init__(
+        self, progress: Progress, events: Events, tenants: Tenants, aliases: Aliases
+    ) -> None:
+        self._tenants, self._aliases = tenants, aliases
         self._progress, self._events = progress, events
         self._now = _Step(faults=progress.failures)
         self._steps = deque([self._now], maxlen=MINUTE_STEPS + 1)
@@ -64,10 +70,13 @@ class Outcomes:
             self._now.resumes[outcome] += 1
             if outcome == "resumed":
                 self._events.add("info", "An answer that was cut went on from where it stopped")
+        ending = "served"
         if record.error is None and record.status < 400:
             self._now.served += prompt is not None  # A poll of the models proves nothing.
         elif not str(record.route).startswith("/admin/"):
-            self._note_error(prompt, record)
+            ending = self._note_error(prompt, record)
+        if record.alias and prompt:
+            self._aliases.note(record.alias, prompt.model, ending, record.ttft)
 
     def end_step(self) -> None:
         ended = self._now
@@ -103,7 +112,8 @@ class Outcomes:
         failed = sum(step.faults[backend, outcome] for step in used for outcome in _FAULTS)
         return 2 * failed > sum(step.attempts[backend] for step in used)
 
-    def _note_error(self, prompt: Prompt | None, record: RequestRecord) -> None:
+    def _note_error(self, prompt: Prompt | None, record: RequestRecord) -> str:
+        """Return how the request ended."""
         code, status, errors = record.error or "backend_refused", record.status, self._now.errors
         if code == "client_left":
             cause = _Cause("left", code, status)
@@ -119,6 +129,9 @@ class Outcomes:
         is_known = len(errors) < _MAX_PLACES or (cause, place) in errors
         errors[cause, place if is_known else _Place()] += 1
         self._last_seen[cause] = time.time()
+        if code == "rate_limit_exceeded" and prompt:
+            self._tenants.note_limited(prompt.tenant)
+        return cause.ending
 
     def _errors(self) -> list[dict[str, Any]]:
         counts: Counter[_Cause] = Counter()

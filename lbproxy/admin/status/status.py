@@ -9,16 +9,19 @@ from typing import Any
 import msgspec
 
 from lbproxy.admin.status import waiting
+from lbproxy.admin.status.aliases import Aliases
 from lbproxy.admin.status.caches import Caches
 from lbproxy.admin.status.events import Events
 from lbproxy.admin.status.explain import explain
-from lbproxy.admin.status.history import STEP_SECONDS, History
+from lbproxy.admin.status.history import History
 from lbproxy.admin.status.outcomes import Outcomes
-from lbproxy.admin.status.tenants import Terms
+from lbproxy.admin.status.tenants import Tenants
 from lbproxy.dispatch.tickets import Dispatcher
 from lbproxy.fleet.member import Member
+from lbproxy.observe.bills import STEP_SECONDS
 from lbproxy.observe.recorder import Recorder
 from lbproxy.scheduler.prompt import Prompt
+from lbproxy.settings.reload import Reloader
 from lbproxy.tenants.limits import Limits
 
 RING_ARCS = 360
@@ -27,17 +30,20 @@ _STATUS_BATCH = 100  # Backends encoded between two turns of the event loop.
 
 class Status:
     def __init__(
-        self, dispatcher: Dispatcher, recorder: Recorder, limits: Limits, strategy: str
+        self, dispatcher: Dispatcher, recorder: Recorder, limits: Limits, reloader: Reloader
     ) -> None:
-        self._fleet, self._recorder, self._strategy = dispatcher.fleet, recorder, strategy
+        self._fleet, self._recorder, self._reloader = dispatcher.fleet, recorder, reloader
+        self._strategy = reloader.settings.strategy
+        self.drain_ends_at: float | None = None
+        """By the event loop's clock, once the proxy is shutting down."""
         self.extras: dict[str, Callable[[], object]] = {}
         """Further fields of the status, by name."""
         self.events = Events()
         self.history = History(self._fleet, recorder, dispatcher.progress)
-        self._outcomes = Outcomes(dispatcher.progress, self.events)
+        self._tenants, self.aliases = Tenants(recorder, limits), Aliases(self._fleet)
+        self._outcomes = Outcomes(dispatcher.progress, self.events, self._tenants, self.aliases)
         self._caches = Caches(self._fleet)
-        self.terms = Terms(recorder, limits)
-        for part in (self._outcomes, self._caches, self.terms):
+        for part in (self._outcomes, self._caches, self._tenants, self.aliases, recorder.bills):
             self.history.step_listeners.append(part.end_step)
         dispatcher.observers.append(self._outcomes)
 
@@ -53,6 +59,8 @@ class Status:
         return {
             "time": time.time(),
             "strategy": self._strategy,
+            "reload_failed": dict(self._reloader.failed),
+            "drain_seconds_left": self.drain_ends_at and max(0.0, self.drain_ends_at - now),
             "outcomes": self._outcomes.summary(),
             "events": self.events.latest(),
             "backends": backends,
@@ -68,7 +76,8 @@ class Status:
             },
             "history": list(self.history.fleet_steps),
             "step_seconds": STEP_SECONDS,
-            **self.terms.summary(now),
+            **await self._tenants.summary(now),
+            "aliases": self.aliases.summary(),
             **{name: describe() for name, describe in self.extras.items()},
         }
 

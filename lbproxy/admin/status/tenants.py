@@ -1,84 +1,59 @@
-"""Tenants against their limits, and aliases against their shares, over the last minute."""
+"""Tenants against their limits, over the last minute."""
 
+import heapq
 from collections import Counter, deque
-from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
-from lbproxy.admin.status.history import MINUTE_STEPS
+from lbproxy.observe.bills import MINUTE_STEPS
 from lbproxy.observe.recorder import OTHER, Recorder
 from lbproxy.scheduler.prompt import DEFAULT_TENANT
 from lbproxy.tenants.limits import Limits
 
-MAX_TENANTS = 100
-
-_Totals = Counter[tuple[str, ...]]
+MAX_TENANTS = 100  # Rows in the status; a fleet may have thousands of tenants.
 
 
-class Terms:
-    """It reads the recorder's totals once a step, so it costs a request nothing."""
+class Tenants:
+    """The status's rows of tenants: those that are refused first, then the busiest."""
 
     def __init__(self, recorder: Recorder, limits: Limits) -> None:
-        self.aliases: Mapping[str, Mapping[str, float]] = {}
         self._recorder, self._limits = recorder, limits
-        self._earlier: deque[_Totals] = deque([Counter()], maxlen=MINUTE_STEPS + 1)
+        self._limited: deque[Counter[str]] = deque([Counter()], maxlen=MINUTE_STEPS + 1)
+
+    def note_limited(self, tenant: str) -> None:
+        """A request of this tenant got a 429 for a limit."""
+        self._limited[-1][tenant if tenant in self._recorder.tenants else DEFAULT_TENANT] += 1
 
     def end_step(self) -> None:
-        self._earlier.append(self._totals())
+        self._limited.append(Counter())
 
-    def summary(self, now: float) -> dict[str, Any]:
-        minute = self._totals() - self._earlier[0]
-        aliases = [
-            {"alias": alias, "targets": [_target(minute, alias, *each) for each in shares.items()]}
-            for alias, shares in self.aliases.items()
-        ]
-        return {"tenants": self._tenants(minute, now), "aliases": aliases}
-
-    def _tenants(self, minute: _Totals, now: float) -> list[dict[str, Any]]:
-        """Those that are refused come first, then the busiest."""
-        buckets = self._limits.buckets
-        if len(buckets) < 2 and not any(buckets.values()):
-            return []
-        names = sorted(
-            {*buckets, *(key[1] for key in minute if key[0] == "requests")},
-            key=lambda name: (-minute["limited", name], -minute["tokens", name], name),
+    async def summary(self, now: float) -> dict[str, Any]:
+        if len(self._limits.buckets) < 2 and not any(self._limits.buckets.values()):
+            return {"tenants": [], "more_tenants": 0}
+        requests, tokens, limited = Counter[str](), Counter[str](), Counter[str]()
+        async for bill in self._recorder.bills.last_minute():
+            tenant = DEFAULT_TENANT if bill.tenant == OTHER else bill.tenant
+            requests[tenant] += bill.requests
+            tokens[tenant] += bill.prompt + bill.output
+        for step in self._limited:
+            limited.update(step)
+        buckets, active = self._limits.buckets, requests.keys() | limited.keys()
+        names = heapq.nsmallest(
+            MAX_TENANTS, active, key=lambda name: (-limited.get(name, 0), -tokens[name], name)
         )
-        return [
-            {"tenant": name}
-            | {kind: minute[kind, name] for kind in ("requests", "tokens", "limited")}
-            | {
+        idle = buckets.keys() - active
+        names += islice(sorted(idle), MAX_TENANTS - len(names))
+        rows = [
+            {
+                "tenant": name,
+                "requests": requests[name],
+                "tokens": tokens[name],
+                "limited": limited[name],
                 "limits": {
                     kind: {"limit": bucket.limit, "remaining": max(0, int(bucket.level(now)))}
                     for kind, bucket in buckets.get(name, {}).items()
-                }
+                },
             }
-            for name in names[:MAX_TENANTS]
+            for name in names
         ]
-
-    def _totals(self) -> _Totals:
-        recorder, totals = self._recorder, _Totals()
-        for (_, tenant), bill in recorder.bills.items():
-            totals["requests", _payer(tenant)] += bill.requests
-            totals["tokens", _payer(tenant)] += bill.tokens.prompt + bill.tokens.output
-        for tenant, count in recorder.rate_limited.items():
-            totals["limited", _payer(tenant)] += count
-        if not self.aliases:
-            return totals
-        totals.update({("alias", *pair): count for pair, count in recorder.alias_requests.items()})
-        for (_, model, status), count in recorder.requests.items():
-            totals["ended", model] += count
-            totals["failed", model] += count * (status >= 500)
-        totals.update({("failed", model): count for model, count in recorder.broken.items()})
-        for model, ttft in recorder.model_ttft.items():
-            totals["streams", model] = sum(ttft.counts)
-            totals["ttft_ms", model] = round(ttft.sum * 1000)
-        return totals
-
-
-def _payer(tenant: str) -> str:
-    return DEFAULT_TENANT if tenant == OTHER else tenant
-
-
-def _target(minute: _Totals, alias: str, model: str, share: float) -> dict[str, Any]:
-    """Its errors and TTFT cover all requests for the model, by whatever name."""
-    figures = {kind: minute[kind, model] for kind in ("ended", "failed", "streams", "ttft_ms")}
-    return {"model": model, "share": share, "requests": minute["alias", alias, model], **figures}
+        return {"tenants": rows, "more_tenants": len(active) + len(idle) - len(rows)}

@@ -98,12 +98,16 @@ class Residency(msgspec.Struct, eq=False, gc=False):
 
 
 class Entry(msgspec.Struct, gc=False):
-    """What one placement added to the index, should it have to be taken back."""
+    """What one placement found in the index and added to it, should it have to be taken back."""
 
     prompt: Prompt
     backend: Backend
     known_blocks: int
     new_tokens: int
+    matched_tokens: int
+    continues: bool
+    last_copy: tuple[int, int]
+    """These three are the `Match`'s from before the placement, which explain a cache miss."""
     residency: Residency | None = None
 
 
@@ -139,6 +143,13 @@ class Match:
                 break
             sent = blocks
         return sent
+
+    def last_copy(self) -> tuple[int, int]:
+        """The leading tokens that any backend has computed, and the id of their latest cache."""
+        for node, _, tokens in reversed(self.path):
+            for cache_id in reversed(node.copies):
+                return tokens, cache_id
+        return 0, 0
 
     def live_on(self, backend: Backend) -> int:
         """The leading tokens that are in the backend's working set."""

@@ -98,7 +98,10 @@ class Placer:
 
     def record(self, prompt: Prompt, match: Match, backend: Backend, uncached: int) -> Entry:
         """Count a placement, of this replica or another, in the index and the working set."""
-        entry, cache = Entry(prompt, backend, match.sent_to(backend), uncached), backend.cache
+        known, cache = match.sent_to(backend), backend.cache
+        entry = Entry(
+            prompt, backend, known, uncached, match.tokens, match.continues, match.last_copy()
+        )
         if prompt.tokens * NEGLIGIBLE < cache.tokens or not prompt.blocks:
             self.index.record(prompt, match, backend, uncached)
             if cache.sample:
