@@ -1,145 +1,208 @@
-"""Decodes a JSON request body in bounded time, since decoding holds the event loop.
+"""Decodes a request's body without stopping the event loop for long.
 
-The time depends on the values far more than on the bytes: 64 MiB of `[],` would take seconds. So a
-large body is measured first, a slice at a time. Unless it is huge or dense it is decoded whole.
-Otherwise we read its top level and the start of each long field, which placement can go by.
+Decoding is one call that nothing can interrupt, and its time depends on the values far more than
+on the bytes: 64 MiB of `[],` would take seconds. So a large body is first measured, in slices.
+
+    Its measured cost    What we decode
+    Low                  all of it, with the result that vLLM's `json.loads` would give
+    High                 an `Outline`: the options whole, and the start of each prompt field
+    Beyond any prompt    nothing
 """
 
 import asyncio
 import json
 import weakref
+from codecs import BOM_UTF8
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import pydantic_core
 
-_SLICE_BYTES = 256 << 10  # A body of one slice is quick to decode, whatever it holds.
-_WHOLE_BYTES = 24 << 20
-_WHOLE_SYNTAX_BYTES = 1 << 20  # Outside strings.
-_SURROGATES = 200_000  # A lone one is a hundred times as slow to hash as a letter.
-_OUTLINE_SYNTAX_BYTES = 24 << 20
-_DENSE_FIELD_BYTES = 256 << 10
-_LONG_FIELD_BYTES = 8 << 20
-_OUTLINE_FIELDS = (
-    *("model", "stream", "priority", "max_tokens", "max_completion_tokens", "max_output_tokens"),
-    *("cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort"),
-    *("prompt_cache_key", "previous_response_id", "system", "instructions", "tools", "documents"),
-    *("messages", "input", "prompt", "token_ids", "query", "text_1", "texts"),
+from lbproxy.vllm.forms import decode_form
+
+SLICE_BYTES = 256 << 10
+_SMALL_BYTES = 512 << 10  # Not measured: at its densest, such a body takes about 30 ms.
+_MAX_DECODE_NS = 40e6
+_MAX_SKIM_NS = 100e6
+_PYTHON_SLOWDOWN = 4  # Of `json.loads` against msgspec, at the most.
+_MIN_MEDIA_BYTES = 4096  # A string this long without a space is taken for base64.
+
+_OPTION_FIELDS = (
+    *("model", "stream", "stream_options", "priority", "cache_salt", "prompt_cache_key"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "n", "best_of"),
+    *("request_id", "previous_response_id", "store", "background", "return_token_ids"),
+    *("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "sampling_params"),
 )
-_WHOLE_FIELDS = ("kv_transfer_params", "vllm_xargs", "sampling_params")  # A part could hide harm.
-_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'",:[]{}\\0123456789')
-_FEW_MARKS = min(_WHOLE_SYNTAX_BYTES // len(b",-Infinity"), _SURROGATES)  # The longest word value.
+_PROMPT_FIELDS = (
+    *("chat_template", "chat_template_kwargs", "reasoning_effort", "system", "instructions"),
+    *("tools", "documents", "messages", "input", "prompt", "token_ids", "query", "text_1", "texts"),
+)
+# How much of an outline we decode: of all its options, and of one prompt field.
+_OPTIONS_BYTES = _DENSE_FIELD_BYTES = 256 << 10
+_LONG_FIELD_BYTES = 4 << 20
+_DENSE_BYTES = 1 << 20  # Outside strings.
 _ODD_VALUES = ((b"NaN", b"1e0"), (b"Infinity", b"10000000"), (b"\\ud", b"\\u1"), (b"\\uD", b"\\u1"))
 
 _decode = msgspec.json.Decoder().decode
-_decode_outline = msgspec.json.Decoder(
+_skim = msgspec.json.Decoder(
     msgspec.defstruct(
-        "Outline",
-        [(name, msgspec.Raw, msgspec.Raw()) for name in (*_OUTLINE_FIELDS, *_WHOLE_FIELDS)],
+        "Skimmed",
+        [(name, msgspec.Raw, msgspec.Raw()) for name in (*_OPTION_FIELDS, *_PROMPT_FIELDS)],
     )
 ).decode
 _turns: weakref.WeakKeyDictionary[object, asyncio.Lock] = weakref.WeakKeyDictionary()
 
 
+@dataclass(slots=True)
+class Census:
+    """What a JSON body is made of."""
+
+    size: int = 0
+    wide: int = 0
+    """Bytes of the slices that are not all ASCII."""
+    escapes: int = 0
+    surrogates: int = 0
+    syntax: int = 0
+    """Bytes outside strings, white space included."""
+    values: int = 0
+    containers: int = 0
+    """Arrays, objects and the objects' keys."""
+    media: int = 0
+    """Bytes of the strings that look like base64."""
+
+    # The weights are rough nanoseconds. benchmarks/hostile.py shows the pauses that they allow.
+    def decode_ns(self) -> float:
+        """To decode and hash it all. A lone surrogate is slow to hash."""
+        text = 1.2 * self.size + 3 * self.wide + 8 * self.escapes + 150 * self.surrogates
+        return text + 10 * self.syntax + 60 * self.values + 300 * self.containers
+
+    def skim_ns(self) -> float:
+        """To find the top-level fields."""
+        return self.size + 7 * self.escapes + 3 * self.syntax
+
+
 class Outline(dict[str, Any]):
-    """Some of a body's fields, which may be cut short."""
+    """The fields of a body that is too costly to decode. Prompt fields may be cut short."""
+
+    census: Census
+    shares_read: dict[str, float]
+    """For each prompt field, how much of it is here."""
+    is_exact = True
+    """False if values that only Python reads, such as NaN, had to be replaced first."""
+
+
+async def decode_body(content_type: str, body: bytes | bytearray) -> dict[str, Any] | None:
+    """Return the fields of a form or of a JSON object, or None if we cannot read them."""
+    if content_type[:10].lower() == "multipart/":
+        return await decode_form(content_type.encode("utf-8", "surrogateescape"), body)
+    return await decode_object(body) if body else None
 
 
 async def decode_object(body: bytes | bytearray) -> dict[str, Any] | None:
-    """Return the body's fields, or None if it is no JSON object or too dense to read."""
+    """Return the body's fields, or None if it is no JSON object or too costly to read."""
     try:
-        if len(body) <= 2 * _SLICE_BYTES:
-            return _whole(body)
-        async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            return await _decode_large(body)
+        if len(body) > _SMALL_BYTES:
+            # One at a time, or the long steps of several would fall in one turn of the loop.
+            async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                value = await _decode_large(body)
+                await asyncio.sleep(0)  # The caller's hashing is a long step too.
+        else:
+            try:
+                value = _decode(body)
+            except ValueError:
+                value = json.loads(body)  # It also takes NaN, lone surrogates and UTF-16.
     except (ValueError, RecursionError):
         return None
+    return value if isinstance(value, dict) else None
 
 
 def syntax_fault(body: bytes | bytearray) -> str:
     """What is wrong and where, to follow a message; nothing if the start of the body is sound."""
+    start = body[:_SMALL_BYTES].removeprefix(BOM_UTF8)
     try:
-        pydantic_core.from_json(
-            body[: 2 * _SLICE_BYTES], allow_partial=len(body) > 2 * _SLICE_BYTES
-        )
+        pydantic_core.from_json(start, allow_partial=len(body) > _SMALL_BYTES)
     except ValueError as error:
         return f": {error}"
     return ""
 
 
-async def _decode_large(body: bytes | bytearray) -> dict[str, Any] | None:
-    if len(body) <= _WHOLE_BYTES and await _is_mostly_words(body):
-        return _whole(body)
-    syntax, surrogates = await _measure(body)
-    if syntax <= _WHOLE_SYNTAX_BYTES and len(body) <= _WHOLE_BYTES and surrogates <= _SURROGATES:
-        return _whole(body)
-    if syntax > _OUTLINE_SYNTAX_BYTES:
+def without_bom(body: bytes | bytearray) -> memoryview:
+    """vLLM skips a byte order mark, which msgspec refuses."""
+    return memoryview(body)[len(BOM_UTF8) * body.startswith(BOM_UTF8) :]
+
+
+async def _decode_large(body: bytes | bytearray) -> Any:
+    census = await _take_census(body)
+    if census.decode_ns() <= _MAX_DECODE_NS:
+        try:
+            return _decode(without_bom(body))
+        except ValueError:
+            await asyncio.sleep(0)
+        if census.decode_ns() * _PYTHON_SLOWDOWN <= _MAX_DECODE_NS:
+            return json.loads(body)
+    if census.skim_ns() > _MAX_SKIM_NS:
         return None
-    field_bytes = _LONG_FIELD_BYTES if syntax <= _WHOLE_SYNTAX_BYTES else _DENSE_FIELD_BYTES
     try:
-        return _outline(body, field_bytes)
+        skimmed, is_exact = _skim(without_bom(body)), True
     except msgspec.DecodeError:
-        await asyncio.sleep(0)
-        return _outline(await _made_strict(body), field_bytes)
+        skimmed, is_exact = _skim(without_bom(await _made_strict(body))), False
+    outline = await _outline(skimmed, census)
+    outline.is_exact = is_exact
+    return outline
 
 
-def _whole(body: bytes | bytearray) -> dict[str, Any] | None:
-    try:
-        value = _decode(body)
-    except ValueError:
-        value = json.loads(body)  # Like vLLM, it accepts NaN and lone surrogates.
-    return value if isinstance(value, dict) else None
-
-
-async def _is_mostly_words(body: bytes | bytearray) -> bool:
-    """True only if `_measure`, which takes seven passes, would find it within the limits."""
-    marks = 0
-    for start in range(0, len(body), _SLICE_BYTES):
-        marks += len(bytes(body[start : start + _SLICE_BYTES]).translate(None, _PLAIN_BYTES))
-        if marks > _FEW_MARKS:
-            return False
-        await asyncio.sleep(0)
-    return True
-
-
-async def _measure(body: bytes | bytearray) -> tuple[int, int]:
-    """Count the bytes outside strings, but for white space; and the escaped surrogates."""
-    syntax, surrogates, in_string, escape = 0, 0, False, b""
-    for start in range(0, len(body), _SLICE_BYTES):
-        piece = escape + body[start : start + _SLICE_BYTES]
+async def _take_census(body: bytes | bytearray) -> Census:
+    census, in_string, open_escape = Census(len(body)), False, b""
+    for start in range(0, len(body), SLICE_BYTES):
+        piece = open_escape + body[start : start + SLICE_BYTES]
+        census.wide += 0 if piece.isascii() else len(piece)
         if b"\\" in piece:
+            census.escapes += piece.count(b"\\")
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            surrogates += piece.count(b"\\ud") + piece.count(b"\\uD")
-        escape, parts = b"\\" * piece.endswith(b"\\"), piece.split(b'"')
-        syntax += len(b"".join(parts[in_string::2]).translate(None, b" \t\r\n")) + len(parts) // 2
+            census.surrogates += piece.count(b"\\ud") + piece.count(b"\\uD")
+        open_escape, parts = b"\\" * piece.endswith(b"\\"), piece.split(b'"')
+        syntax, strings = b"".join(parts[in_string::2]), parts[not in_string :: 2]
+        census.syntax += len(syntax) + len(strings)
+        census.values += syntax.count(b",")
+        census.containers += len(syntax) - len(syntax.translate(None, b"[{:"))
+        long_strings = (each for each in strings if len(each) >= _MIN_MEDIA_BYTES)
+        census.media += sum(len(s) for s in long_strings if s.isascii() and b" " not in s)
         in_string ^= len(parts) % 2 == 0
         await asyncio.sleep(0)
-    return syntax, surrogates
+    return census
 
 
 async def _made_strict(body: bytes | bytearray) -> bytearray:
     """A copy that msgspec accepts, at the price of some odd values and every escaped emoji."""
-    copy = bytearray(body)
-    for start in range(0, len(copy), _SLICE_BYTES):
-        part = slice(start, start + _SLICE_BYTES + len(b"Infinity"))
+    copy = bytearray()
+    for start in range(0, len(body), SLICE_BYTES):
+        await asyncio.sleep(0)
+        copy += body[start : start + SLICE_BYTES]
+        part = slice(max(0, start - len(b"Infinity")), None)
         for odd, plain in _ODD_VALUES:
             copy[part] = copy[part].replace(odd, plain)
-        await asyncio.sleep(0)
     return copy
 
 
-def _outline(body: bytes | bytearray, field_bytes: int) -> dict[str, Any]:
-    outline, fields, budget = _decode_outline(body), Outline(), 2 * field_bytes
-    for name in _WHOLE_FIELDS:
-        if len(raw := getattr(outline, name)) > _DENSE_FIELD_BYTES:
-            raise ValueError(f"{name} is too long to read")
-        if raw:
-            fields[name] = _decode(raw)
-    for name in _OUTLINE_FIELDS:
-        if start := bytes(memoryview(getattr(outline, name))[: min(budget, field_bytes)]):
+async def _outline(skimmed: Any, census: Census) -> Outline:
+    options = {name: raw for name in _OPTION_FIELDS if (raw := getattr(skimmed, name))}
+    if sum(map(len, options.values())) > _OPTIONS_BYTES:
+        raise ValueError("the options are too long to read")
+    await asyncio.sleep(0)
+    outline = Outline({name: _decode(raw) for name, raw in options.items()})
+    outline.census, outline.shares_read = census, {}
+    is_dense = census.syntax > _DENSE_BYTES or census.containers > _DENSE_FIELD_BYTES // 3
+    field_bytes = _DENSE_FIELD_BYTES if is_dense else _LONG_FIELD_BYTES
+    budget = 2 * field_bytes
+    for name in _PROMPT_FIELDS:
+        raw = memoryview(getattr(skimmed, name))
+        if start := bytes(raw[: min(budget, field_bytes)]):
+            await asyncio.sleep(0)
             budget -= len(start)
             try:
-                fields[name] = pydantic_core.from_json(start, allow_partial="trailing-strings")
+                outline[name] = pydantic_core.from_json(start, allow_partial="trailing-strings")
             except ValueError:
                 continue
-    return fields
+            outline.shares_read[name] = len(start) / len(raw)
+    return outline

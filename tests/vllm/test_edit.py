@@ -1,11 +1,11 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lbproxy.errors import ProxyError
-from lbproxy.vllm.edit import with_field, with_fields
+from lbproxy.vllm.edit import set_fields, with_field, with_fields
 
 
 @pytest.mark.parametrize(
@@ -50,3 +50,17 @@ values = st.recursive(names | st.integers() | st.none(), lambda v: st.dictionari
 def test_only_the_top_level_field_changes(fields, value, indent):
     body = json.dumps(fields, indent=indent).encode()
     assert json.loads(with_field(body, "model", value)) == fields | {"model": value}
+
+
+@settings(derandomize=True, max_examples=80, deadline=None)
+@given(
+    st.dictionaries(names, values | st.just(float("inf"))),
+    st.dictionaries(st.sampled_from(["model", "a"]), values | st.booleans() | st.just(["\ud800"])),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+@example({"a": 1}, {"a": True}, "utf-8")
+def test_a_body_and_its_fields_change_alike(fields, changes, encoding):
+    expected = json.dumps(fields | changes, sort_keys=True)
+    body = set_fields(json.dumps(fields).encode(encoding), fields, changes)
+    assert json.dumps(json.loads(body), sort_keys=True) == expected
+    assert json.dumps(fields, sort_keys=True) == expected

@@ -147,12 +147,3 @@ def test_punctuation_in_a_long_text_is_not_taken_for_json(row):
 def test_a_large_body_with_what_only_python_reads_keeps_its_model(odd, bulk):
     body = f'{{"x":[{",".join([bulk] * 70_000)},{odd}],"model":"m"}}'
     assert read(body.encode()).model == "m"
-
-
-@pytest.mark.parametrize("word", [b"null", b"true", b"NaN", b"-Infinity"])
-async def test_values_that_are_words_count_against_the_limit_on_syntax(word):
-    def body(size):
-        return b'{"model":"m","x":[' + (word + b",") * (size // (len(word) + 1)) + b"0]}"
-
-    assert set(await decode_object(body(1_000_000))) == {"model", "x"}
-    assert await decode_object(body(1_100_000)) == {"model": "m"}
