@@ -4,14 +4,12 @@ from collections import defaultdict
 from functools import cache
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
-from lbproxy.settings.tables import Document, model_name
+from lbproxy.settings.tables import Document, Name
 
 Shares = dict[str, float]
 """An alias's models, each with its share of conversations. They add up to 1."""
-
-_Name = Annotated[str, AfterValidator(model_name)]
 
 
 def _as_table(targets: Any) -> Any:
@@ -29,7 +27,7 @@ def _as_table(targets: Any) -> Any:
 
 
 class _ModelsFile(Document, frozen=True):
-    aliases: dict[_Name, Annotated[dict[_Name, float], BeforeValidator(_as_table)]] = Field(
+    aliases: dict[Name, Annotated[dict[Name, float], BeforeValidator(_as_table)]] = Field(
         default={}
     )
 

@@ -7,7 +7,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from lbproxy.scheduler.prompt import DEFAULT_TENANT
 from lbproxy.settings.schema import Settings, SettingsError
+from lbproxy.settings.tenants import tables_without_keys
 from lbproxy.textfile import REWRITE_SECONDS, read_text
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,8 @@ class Reloader:
         self.listeners: list[Callable[[Settings], None]] = []
         self.failed: dict[str, str] = {}
         """What is wrong with each file that is bad now, by its key in `Settings.files`."""
+        self.warnings: list[str] = []
+        """What looks like a mistake in the files that are in use."""
         tls = {name: path for name, path in settings.files.items() if name.startswith("tls_")}
         others = [{name: path} for name, path in settings.files.items() if name not in tls]
         self._groups = [*others, tls] if tls else others
@@ -36,6 +40,7 @@ class Reloader:
         self._asked.set()
 
     async def run(self) -> None:
+        self._warn()
         while self._groups:
             self._asked.clear()
             await self._look()
@@ -65,6 +70,15 @@ class Reloader:
                 for listener in self.listeners:
                     listener(fresh)
                 log.info("Reloaded %s", " and ".join(map(str, files.values())))
+        self._warn()
+
+    def _warn(self) -> None:
+        settings, earlier = self.settings, set(self.warnings)
+        keyed = {tenant or DEFAULT_TENANT for tenant in settings.api_keys.values()}
+        self.warnings = [*tables_without_keys(settings.tenants_file or {}, keyed)] if keyed else []
+        for warning in self.warnings:
+            if warning not in earlier:
+                log.warning("%s", warning)
 
 
 def _contents(files: Files) -> list[str | None]:

@@ -3,9 +3,9 @@
 import tomllib
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ValidationError, model_validator
 
 from lbproxy.textfile import read_text
 
@@ -14,7 +14,18 @@ FORMAT_VERSION = 1
 _PASTED = str.maketrans("\xa0\u201c\u201d", ' ""')
 
 
+def _clean_name(name: str) -> str:
+    if not name or name != name.strip() or not name.isprintable() or "\ufffd" in name:
+        raise ValueError(f"{name!r} is empty, or has a stray space or character")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_clean_name)]
+
+
 class Table(BaseModel, frozen=True, allow_inf_nan=False):
+    """A TOML table that refuses unknown keys, and says which are known."""
+
     @model_validator(mode="before")
     @classmethod
     def _only_known_keys(cls, table: Any) -> Any:
@@ -24,6 +35,8 @@ class Table(BaseModel, frozen=True, allow_inf_nan=False):
 
 
 class Document(Table, frozen=True):
+    """A whole TOML file."""
+
     version: int = FORMAT_VERSION
 
     @classmethod
@@ -49,9 +62,3 @@ class Document(Table, frozen=True):
                 .replace("Input should", "should")
             )
             raise ValueError(faults.lstrip(": ")) from None
-
-
-def model_name(name: str) -> str:
-    if not name or name != name.strip() or not name.isprintable() or "\ufffd" in name:
-        raise ValueError(f"{name!r} is empty, or has a stray space or character")
-    return name

@@ -1,22 +1,29 @@
 """The tenants file. docs/tenants.md describes the format."""
 
+import difflib
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
+from lbproxy.scheduler.prompt import DEFAULT_TENANT
 from lbproxy.settings import values
-from lbproxy.settings.tables import Document, Table, model_name
+from lbproxy.settings.tables import Document, Name, Table
 
-_PerMinute = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(values.count)]
-_Models = list[Annotated[str, AfterValidator(model_name)]]
+_MAX_WARNINGS = 10  # Each compares a name with those of all tenants, which may be thousands.
+_Limit = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(values.count)]
 
 
 class Tenant(Table, frozen=True):
+    """One tenant's terms."""
+
     weight: float = Field(default=1, gt=0)
     best_priority: int = Field(default=0, ge=-(2**31), lt=2**31)
-    requests_per_minute: _PerMinute | None = None
-    tokens_per_minute: _PerMinute | None = None
-    models: _Models | None = None
+    requests_per_minute: _Limit | None = None
+    tokens_per_minute: _Limit | None = None
+    max_open_requests: _Limit | None = None
+    models: list[Name] | None = None
+    cache: Name | None = None
 
 
 class _TenantsFile(Document, frozen=True):
@@ -25,3 +32,14 @@ class _TenantsFile(Document, frozen=True):
 
 def read_tenants(path: Any) -> dict[str, Tenant]:
     return _TenantsFile.read(path).tenants
+
+
+def tables_without_keys(tables: Collection[str], keyed: Collection[str]) -> Iterator[str]:
+    """Warn of each table that no key belongs to. Misspelt, it sets no limits."""
+    without_table = sorted({*keyed} - {*tables})
+    for name in sorted({*tables} - {*keyed, DEFAULT_TENANT})[:_MAX_WARNINGS]:
+        nearest = difflib.get_close_matches(name, without_table or keyed, n=1, cutoff=0)[0]
+        yield (
+            f"The tenants file has {name!r}, but no key in LBPROXY_API_KEYS is that tenant's; "
+            f"the nearest is {nearest!r}."
+        )

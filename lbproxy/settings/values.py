@@ -23,7 +23,7 @@ _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
     for power, letter in enumerate("kmg", 1)
     for ending in ("", "i", "ib")
 }
-_OFF = ("off", "none", "no", "false")
+_OFF = ("off", "none", "no", "false")  # YAML reads a bare `off` as false.
 _PRINTABLE = re.compile(r"[!-~]+")
 _VARIABLE = re.compile(r"\$\{\w+(:-)?\}|^\$\(?[A-Z][A-Z_]+\d?\)?$")
 _COMMENT = re.compile(r"(?m)((?<!\S)#|(?<=,)#(?!\S)).*")
@@ -73,6 +73,8 @@ def choice(names: Collection[str], plugin_method: str | None = None) -> Callable
         if plugin_method and ":" in (text := str(value)):
             load_class(text, plugin_method)
             return text
+        if "off" in names and str(value).lower() in _OFF:
+            return "off"
         for name in names:
             if squash(name) == squash(str(value)):
                 return name

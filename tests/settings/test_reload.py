@@ -142,3 +142,14 @@ async def test_a_pipe_is_read_once_and_holds_up_no_other_file(lab, tmp_path):
     (tmp_path / "admin").write_text("chief")
     await until(lambda: "Reloaded" in proxy.log)
     assert (await proxy.post(**key("one"))).status == 200
+
+
+async def test_a_misspelt_tenant_gets_a_warning_with_the_nearest_name(lab, tmp_path, caplog):
+    (tenants := tmp_path / "tenants").write_text("[tenants.bacth]\n[tenants.default]")
+    proxy = await lab.proxy([await lab.backend()], api_keys="chat:1,batch:2", tenants_file=tenants)
+    reloader = proxy.core.reloader
+    (warning,) = await until(lambda: reloader.warnings)
+    assert "has 'bacth'" in warning and "the nearest is 'batch'" in warning
+    assert caplog.messages.count(warning) == 1
+    tenants.write_text("[tenants.batch]")
+    await until(lambda: not reloader.warnings)
