@@ -1,4 +1,4 @@
-"""Who is calling, what they may claim, and which key goes on to the backend."""
+"""Authenticates callers and admins, and chooses the key and priority that a backend is sent."""
 
 import hashlib
 import hmac
@@ -19,8 +19,13 @@ def bearer_line(key: str | None) -> bytes:
     return b"authorization: Bearer %b\r\n" % key.encode() if key else b""
 
 
+def has_several_tenants(settings: Settings) -> bool:
+    """Whether the keys belong to more than one tenant. Then each is kept apart from the others."""
+    return len({tenant or DEFAULT_TENANT for tenant in settings.api_keys.values()}) > 1
+
+
 class _Keyring:
-    """Only digests are compared, so the time taken tells nothing about a key."""
+    """Finds a key's owner. Only digests are compared, so the time taken gives no key away."""
 
     def __init__(self, owners: Mapping[str, str | None]) -> None:
         digests = {hashlib.sha256(key.encode()).digest(): owner for key, owner in owners.items()}
@@ -36,6 +41,8 @@ class _Keyring:
 
 
 class Access:
+    """The keys of one snapshot of the settings."""
+
     def __init__(self, settings: Settings) -> None:
         api_keys, backend_key = settings.api_keys, settings.backend_api_key
         self._callers = _Keyring(api_keys) if api_keys else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lbproxy.errors import ProxyError
 from lbproxy.scheduler.prompt import DEFAULT_TENANT
+from lbproxy.tenants.charge import Charge
 
 MINUTE = 60
 KINDS = ("requests", "tokens")
@@ -57,6 +58,9 @@ class Limits:
                     bucket = before.get(tenant, {}).get(kind) or Bucket(limit, now)
                     bucket.resize(limit, now)
                     self.buckets[tenant][kind] = bucket
+
+    def begin(self, charge: Charge) -> dict[str, str]:
+        return self.admit(charge.tenant, charge.tokens)
 
     def admit(self, tenant: str, tokens: int) -> dict[str, str]:
         """Charge one request, and return the headers for its answer. Raises a 429."""

@@ -1,0 +1,228 @@
+"""Checks a request against its tenant's terms, and changes it so that vLLM keeps to them too.
+
+A proxy without keys, a tenants file or a models file has no policy, and runs none of this.
+"""
+
+import contextlib
+import re
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+from pydantic import TypeAdapter
+
+from lbproxy.dispatch.contract import Core, ModelsOfResponse
+from lbproxy.errors import ProxyError
+from lbproxy.fleet.catalog import unknown_model
+from lbproxy.proxy.headers import RequestHeaders
+from lbproxy.proxy.routes import Kind, Route
+from lbproxy.settings import Settings
+from lbproxy.settings.aliases import Shares
+from lbproxy.tenants import caches, ids
+from lbproxy.tenants.access import Access, has_several_tenants
+from lbproxy.tenants.aliases import conversation_of, pick
+from lbproxy.tenants.charge import Charge, estimate
+from lbproxy.tenants.sessions import session_of
+from lbproxy.vllm.decode import Outline, syntax_fault
+from lbproxy.vllm.edit import set_fields
+from lbproxy.vllm.forms import MAX_PARTS, Form, with_form_model
+
+_RESPONSES = "/v1/responses"
+_READ_PRIORITY_HEADER = ("/v1/chat/completions", "/v1/completions", "/v1/messages", _RESPONSES)
+_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+_STORED_TARGET = re.compile(r"(/v1/responses/)([^/?]+)")
+# In UTF-8, UTF-16 or UTF-32. Its start is enough, and a long run of blanks counts too.
+_LIKE_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]{0,256}+[\s\0{]")
+_as_bool = TypeAdapter(bool).validate_python
+
+Fields = dict[str, Any]
+
+
+class CheckedRequest(NamedTuple):
+    """A request as it may be forwarded."""
+
+    body: bytes | bytearray
+    target: str
+    alias: str | None = None
+    charge: Charge | None = None
+    """None for a request that is free: one that reads or cancels a stored response."""
+
+
+class TenantPolicy:
+    """The terms of all tenants, and the aliases, under one snapshot of the settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._access = settings, Access(settings)
+        self._salts, self._aliases = caches.Salts(settings), settings.models_file or {}
+        self._has_terms = bool(settings.api_keys) or settings.tenants_file is not None
+        self._separates_ids = has_several_tenants(settings)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self | None:
+        is_needed = settings.api_keys or settings.models_file or settings.tenants_file is not None
+        return cls(settings) if is_needed else None
+
+    async def check(
+        self,
+        core: Core,
+        tenant: str,
+        route: Route,
+        headers: RequestHeaders,
+        target: str,
+        body: bytes | bytearray,
+        fields: Fields | None,
+    ) -> CheckedRequest:
+        """Refuse the request with a `ProxyError`, or change its body and its `fields` alike."""
+        if route.kind is Kind.STORED:
+            return CheckedRequest(body, self._stored_target(tenant, target))
+        if self._has_terms and body:
+            _require_readable(route, body, fields)
+        if fields is None:
+            if body:
+                self._require_allowed(tenant, None)
+            return CheckedRequest(body, target, None, Charge(tenant))
+        if self._settings.api_keys and _has_transfer_params(fields):
+            raise ProxyError(400, "own_transfer", _NO_TRANSFERS)
+        self._require_allowed(tenant, model := fields.get("model"))
+
+        changes: Fields = {}
+        if route.kind is Kind.PROMPT and not isinstance(fields, Form):
+            if self._has_terms:
+                changes |= _plain_flags(fields)
+            if self._separates_ids and (route.label == _RESPONSES or route.is_extra):
+                changes |= _own_ids(tenant, route, fields)
+            if self._settings.tenants_file is not None and route.label not in _READ_PRIORITY_HEADER:
+                changes |= _granted_priority(
+                    self._settings.tenant(tenant).best_priority, route, fields
+                )
+            if salt := self._salts.of(tenant):
+                changes |= await _salted_fields(salt, body, fields)
+        alias = model if isinstance(model, str) and model in self._aliases else None
+        if alias:
+            shares = self._aliases[alias]
+            previous = changes.get("previous_response_id") or fields.get("previous_response_id")
+            if len(shares) > 1 and route.label == _RESPONSES:
+                shares = await self._able_to_continue(core, tenant, headers, previous, shares)
+            changes["model"] = _pick(shares, alias, headers, fields)
+
+        if isinstance(fields, Form):
+            if alias:
+                fields |= changes
+                body = with_form_model(body, fields, changes["model"])
+        elif changes:
+            body = set_fields(body, fields, changes)
+        if route.kind is Kind.PROMPT or route.kind is Kind.UPLOAD:
+            charge = estimate(tenant, route.label, fields, len(body))
+        else:
+            charge = Charge(tenant)
+        return CheckedRequest(body, target, alias, charge)
+
+    def _stored_target(self, tenant: str, target: str) -> str:
+        if not self._separates_ids:
+            return target
+        return _STORED_TARGET.sub(
+            lambda match: match[1] + ids.own_response_id(tenant, unquote(match[2])), target, 1
+        )
+
+    def _require_allowed(self, tenant: str, model: object) -> None:
+        allowed = self._settings.tenant(tenant).models
+        if allowed is None or model in allowed:
+            return
+        if model and isinstance(model, str):
+            raise unknown_model(model[:200].encode(errors="replace").decode())
+        raise ProxyError(400, "model_required", "The request must name a model.")
+
+    async def _able_to_continue(
+        self, core: Core, tenant: str, headers: RequestHeaders, previous: object, shares: Shares
+    ) -> Shares:
+        """Those of an alias's models that can go on from a stored response."""
+        if isinstance(previous, str) and previous.isascii():
+            question = ModelsOfResponse(previous, tenant, self._access.credentials(headers))
+            for models in await core.ask(question):
+                if able := {model: shares[model] for model in shares if model in models}:
+                    return able
+        return shares
+
+
+_NO_TRANSFERS = "This proxy takes no `kv_transfer_params` or `ec_transfer_params` from callers."
+
+
+def _require_readable(route: Route, body: bytes | bytearray, fields: Fields | None) -> None:
+    """Terms bind only if we read a body as vLLM will. Raises a 400 if we cannot be sure of that."""
+    if route.kind is Kind.UPLOAD:
+        if isinstance(fields, Form):
+            return
+        message = f"The body must be a well-formed multipart form of at most {MAX_PARTS} parts."
+    elif route.is_extra and (isinstance(fields, Form) or not _LIKE_JSON.match(body)):
+        return  # Such a route may take anything.
+    elif fields is None or isinstance(fields, Form):
+        fault = syntax_fault(body) or ", and this one is not, or has too many values to check"
+        message = f"The body must be a JSON object{fault}."
+    elif b"\0" in body[:4]:
+        message = "The body must be in UTF-8."
+    elif isinstance(fields, Outline) and not fields.is_exact:
+        message = "A body this large must be strict JSON, without NaN or lone surrogates."
+    else:
+        return
+    raise ProxyError(400, "bad_body", message)
+
+
+def _has_transfer_params(fields: Fields) -> bool:
+    """They name a host for vLLM to contact, and cache blocks that may hold anybody's prompt."""
+    sampling = fields.get("sampling_params")
+    extra_args = sampling.get("extra_args") if isinstance(sampling, dict) else None
+    return any(
+        place.get(name) is not None
+        for place in (fields, fields.get("vllm_xargs"), extra_args)
+        if isinstance(place, dict)
+        for name in _TRANSFER_FIELDS
+    )
+
+
+def _plain_flags(fields: Fields) -> Fields:
+    """vLLM also takes "true" and 1. The rest of the proxy, which bills, knows only `true`."""
+    changes = {}
+    for name in ("stream", "background"):
+        if isinstance(flag := fields.get(name), (str, int, float)) and not isinstance(flag, bool):
+            with contextlib.suppress(ValueError):  # Then vLLM refuses it.
+                changes[name] = _as_bool(flag)
+    return changes
+
+
+def _own_ids(tenant: str, route: Route, fields: Fields) -> Fields:
+    """vLLM stores a response under the request's `request_id`, over any other of that id."""
+    names = ("previous_response_id",) if route.is_extra else ("previous_response_id", "request_id")
+    changes = {
+        name: ids.own_response_id(tenant, given)
+        for name in names
+        if isinstance(given := fields.get(name), str)
+    }
+    if not route.is_extra and "request_id" not in fields and fields.get("store") is not False:
+        changes["request_id"] = ids.new_response_id(tenant)
+    return changes
+
+
+def _granted_priority(best: int, route: Route, fields: Fields) -> Fields:
+    """For the routes on which vLLM reads the body's priority, and not our header."""
+    if "priority" not in fields:
+        return {"priority": best} if best > 0 and not route.is_extra else {}
+    claimed = fields["priority"]
+    if isinstance(claimed, str) and claimed.isalpha():
+        return {}  # No number, but on an extra route it may mean something else.
+    if type(claimed) is not int:  # vLLM also takes "-5" and -5.0.
+        return {"priority": max(0, best)}
+    return {"priority": best} if claimed < best else {}
+
+
+async def _salted_fields(salt: str, body: bytes | bytearray, fields: Fields) -> Fields:
+    changes = {"cache_salt": caches.cache_salt(salt, fields.get("cache_salt"))}
+    if not isinstance(fields, Outline):
+        return changes | caches.salt_media_ids(salt, fields)
+    if await caches.may_have_media_ids(body):
+        raise ProxyError(400, "bad_body", "A body this large cannot give its media a `uuid`.")
+    return changes
+
+
+def _pick(shares: Shares, alias: str, headers: RequestHeaders, fields: Fields) -> str:
+    if len(shares) == 1:
+        return next(iter(shares))
+    return pick(shares, alias, conversation_of(fields, session_of(headers)))
