@@ -40,6 +40,8 @@ class End(msgspec.Struct, array_like=True, gc=False):
     number: int
     served: bool
     """False for a prompt that was not prefilled, and for a wait that was given up."""
+    in_tool_call: bool | None
+    """Whether its answer ended in a tool call; None if that is unknown."""
 
 
 class Journal:
@@ -62,9 +64,11 @@ class Journal:
             )
         self._on_news()
 
-    def ended(self, key: Reservation | Waiter, *, served: bool) -> None:
+    def ended(
+        self, key: Reservation | Waiter, *, served: bool, in_tool_call: bool | None = None
+    ) -> None:
         if number := self._open.pop(key, 0):
-            self._ends.append(End(number, served))
+            self._ends.append(End(number, served, in_tool_call))
         self._on_news()
 
     def take(self) -> tuple[list[Placement], list[End]]:

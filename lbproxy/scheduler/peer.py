@@ -23,7 +23,7 @@ class Peer:
             if 0 < len(news.blocks) == len(news.block_ends) and sizes == sorted(sizes):
                 self._begin(news)
         for end in ends:
-            self._end(end.number, served=end.served)
+            self._end(end.number, served=end.served, in_tool_call=end.in_tool_call)
 
     def keep_only(self, numbers: Collection[int]) -> None:
         """End all other requests: news of them was lost, or the replica is gone."""
@@ -42,9 +42,11 @@ class Peer:
             uncached = prompt.tokens - match.cached_on(backend)
             self._open[news.number] = placer.record(prompt, match, backend, uncached)
 
-    def _end(self, number: int, *, served: bool) -> None:
+    def _end(self, number: int, *, served: bool, in_tool_call: bool | None = None) -> None:
         match self._open.pop(number, None):
             case Entry() as entry:
-                self._scheduler_of(entry.backend).placer.close(entry, prefilled=served)
+                self._scheduler_of(entry.backend).placer.close(
+                    entry, prefilled=served, in_tool_call=in_tool_call
+                )
             case Waiter() as waiter:
                 self._scheduler.admission.remove(waiter, served=served)

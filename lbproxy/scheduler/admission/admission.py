@@ -3,7 +3,7 @@
 Nothing here acts until a cache overflows. Then:
 
 - A resident, whose conversation is in a backend's working set, goes there at once. So does a
-  short prompt, anywhere.
+  short prompt, anywhere, and the retry of a turn that was cut when its backend died.
 - Any other request needs room in a working set, and waits for it in the cache queue. Only a
   backend with nothing to do takes it without.
 - A resident gives up its place, between two turns, if the cache is overfull or if the place is
@@ -108,6 +108,8 @@ class Admission:
         match = self._placer.index.match(prompt)
         if home := self._room.home(prompt, match, group.members):
             return self._reason_to_yield(prompt, match, home) if home.load else None
+        if self._was_cut(match, group):
+            return None
         if any(_overlaps(reach, group) for reach in self.queue.lines):
             return "other conversations are waiting for room in a cache"
         backend = self._room.best_place(prompt, match, group.members)
@@ -208,6 +210,13 @@ class Admission:
     def _concerns(self, prompt: Prompt, group: Group) -> bool:
         is_long = bool(prompt.blocks) and not self._working_set.is_short(prompt.tokens)
         return is_long and self.governs(group)
+
+    def _was_cut(self, match: Match, group: Group) -> bool:
+        """Whether its conversation's last answer broke off, on a backend that is now out."""
+        before = self._working_set.previous(match)
+        if before is None or before.ended_in_tool_call is not None:
+            return False
+        return before.backend not in group.members
 
     def _reason_to_yield(self, prompt: Prompt, match: Match, home: Backend) -> str | None:
         cache, is_urgent = home.cache, self.queue.has_worse_than(prompt.priority)

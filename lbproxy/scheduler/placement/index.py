@@ -83,6 +83,8 @@ class Residency(msgspec.Struct, eq=False, gc=False):
     before: "Residency | None"
     """While it is open, its conversation's previous turn."""
     ended_at: float | None = None
+    ended_in_tool_call: bool | None = None
+    """None while it is open, and if its answer had no proper end."""
     own: int = 0
     """The tokens that it shares with nobody, until a later turn takes them over."""
     stamp: int = 0

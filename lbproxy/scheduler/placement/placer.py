@@ -113,8 +113,9 @@ class Placer:
         entry.residency = working_set.begin(prompt, before, backend, lookup, runs)
         return entry
 
-    def close(self, entry: Entry, *, prefilled: bool) -> None:
+    def close(self, entry: Entry, *, prefilled: bool, in_tool_call: bool | None) -> None:
         if entry.residency:
+            entry.residency.ended_in_tool_call = in_tool_call
             self.working_set.end(entry.residency, refused=not prefilled)
         if not prefilled:
             self.index.retract(entry)
@@ -173,9 +174,10 @@ class Placer:
     def _release(self, reservation: Reservation) -> None:
         backend = reservation.backend
         assert reservation.entry is not None
-        self.close(reservation.entry, prefilled=reservation.prefilled)
+        prefilled, in_tool_call = reservation.prefilled, reservation.ended_in_tool_call
+        self.close(reservation.entry, prefilled=prefilled, in_tool_call=in_tool_call)
         if self.journal:
-            self.journal.ended(reservation, served=reservation.prefilled)
+            self.journal.ended(reservation, served=prefilled, in_tool_call=in_tool_call)
         if reservation.pending_tokens:
             # The whole answer came before the estimated end of its prefill.
             if reservation.estimate and reservation.prefilled:

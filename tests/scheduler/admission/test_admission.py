@@ -246,6 +246,20 @@ def test_a_retry_does_not_wait_and_a_barred_backend_stays_barred():
     assert sent.reservation.backend is not roomy
 
 
+def test_a_clients_retry_of_a_turn_that_died_with_its_backend_does_not_wait():
+    fleet = Full(2)
+    dead, other = fleet.backends
+    cut, finished, *_ = (each for each in fleet.residents if each.reservation.backend is dead)
+    newcomer = fleet.send(opening("new"))
+    finished.reservation.ended_in_tool_call = True
+    fleet.change(dead, standing=Standing.OUT)
+    cut.reservation.release()
+    finished.reservation.release()
+    fleet.wait(5)
+    assert fleet.send(going_on(finished.prompt)).waiting
+    assert (fleet.send(cut.prompt).reservation.backend, newcomer.waiting) == (other, True)
+
+
 def test_a_pause_keeps_the_line_and_an_outage_ends_it():
     fleet = Full()
     sent, [backend] = fleet.send(opening("new")), fleet.backends
