@@ -27,12 +27,15 @@ def _as_table(targets: Any) -> Any:
 
 
 class _ModelsFile(Document, frozen=True):
+    """The file as it is written, where a target may be another alias."""
+
     aliases: dict[Name, Annotated[dict[Name, float], BeforeValidator(_as_table)]] = Field(
         default={}
     )
 
 
 def read_aliases(path: Any) -> dict[str, Shares]:
+    """Return each alias with its real models. An alias that ends in `*` keeps that name."""
     written = _ModelsFile.read(path).aliases
 
     @cache
@@ -41,6 +44,8 @@ def read_aliases(path: Any) -> dict[str, Shares]:
         total, shares = sum(written[alias].values()), defaultdict[str, float](float)
         for target, share in written[alias].items():
             is_alias = target != alias and target in written
+            if target.endswith("*") and not is_alias:
+                raise ValueError(f"aliases.{alias}: a target cannot end in *")
             for model, part in (resolve(target) if is_alias else {target: 1}).items():
                 shares[model] += part * share / total
         return dict(shares)

@@ -73,6 +73,8 @@ class Charge(msgspec.Struct, gc=False, array_like=True):
     """The caller's limit for one sequence."""
     background: bool = False
     """The backend goes on with it when its connection has closed."""
+    hides_output: bool = False
+    """It asks that its stream leave out or delay tokens, so the text sent may be far too little."""
     follows: str | None = None
     """The stored response whose tokens come before its input."""
 
@@ -98,6 +100,10 @@ def estimate(tenant: str, route: str, fields: dict[str, Any], body_bytes: int) -
         each = max(1, _number(options.get("n")), _number(options.get("best_of")))
         assumed = limit or max(ASSUMED_OUTPUT_TOKENS, _number(options.get("min_tokens")))
         charge.sequences, charge.max_output = min(prompts * each, _MAX_SEQUENCES), limit
+        charge.hides_output = (
+            fields.get("include_reasoning", True) is not True
+            or _number(options.get("stream_interval")) > 1
+        )
         charge.output = charge.sequences * min(assumed, MAX_OUTPUT_TOKENS)
     return charge
 

@@ -8,6 +8,8 @@ def cards_for(tenant: str, cards: Cards, settings: Settings) -> Cards:
     """An alias gets the card of its main target, with the shortest context of them all."""
     shown = dict(cards)
     for alias, shares in (settings.models_file or {}).items():
+        if alias.endswith("*"):
+            continue  # It is no name that a caller could pick from a list.
         shown.pop(alias, None)
         used = [
             cards[m] for m in sorted(shares, key=shares.__getitem__) if shares[m] and m in cards

@@ -32,6 +32,7 @@ _OPTION_FIELDS = (
     *("model", "stream", "stream_options", "priority", "cache_salt", "prompt_cache_key"),
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "n", "best_of"),
     *("request_id", "previous_response_id", "store", "background", "return_token_ids"),
+    *("include_reasoning", "echo", "stream_interval"),
     *("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "sampling_params"),
 )
 _PROMPT_FIELDS = (

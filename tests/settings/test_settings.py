@@ -257,6 +257,7 @@ def test_a_models_file_gives_shares_of_real_models(tmp_path):
         ("a = { b = 0 }", "no share is above 0"),
         ('a = ["b"]', 'expected "model" or'),
         ('a = "b "', "stray space"),
+        ('"a-*" = "b-*"', "a target cannot end in"),
         ('a = "b"\nb = "a"', "in a circle"),
         ("[alias]", "'alias' is none of version, aliases"),
     ],
