@@ -1,26 +1,15 @@
 import asyncio
-import json
 
 import pytest
 
 from lbproxy.fleet.fleet import Scope
+from tests.admin.control import delay, probes_pass
 from tests.support.backend import DONE, TOKEN, hold
 from tests.support.engine import Engine, engines, fleet
 from tests.support.lab import chat, until
 from tests.support.pair import Pair, long_body
 
-ADAPTER = {"lora_name": "tuned", "lora_path": "/adapters/1"}
 ABORT = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"abort"}]}\n\n'
-
-
-async def probes_pass(engine, count):
-    """Lets time go by on the proxy's own clock."""
-
-    def probes():
-        return sum(read.target == "/health" for read in engine.backend.reads)
-
-    before = probes()
-    await until(lambda: probes() >= before + count)
 
 
 async def test_a_call_reaches_each_server_once_and_each_failure_shows(lab):
@@ -49,7 +38,7 @@ async def test_a_call_reaches_each_server_once_and_each_failure_shows(lab):
 @pytest.mark.parametrize(
     ("stop", "go", "workers"), [("pause?mode=keep", "resume", 2), ("sleep?mode=keep", "wake_up", 1)]
 )
-async def test_on_hold_nothing_times_out_and_the_proxy_stays_ready(lab, stop, go, workers):
+async def test_in_a_pause_nothing_times_out_and_the_proxy_stays_ready(lab, stop, go, workers):
     servers = one, two = await engines(lab, 2, hold)
     limits = {"queue_timeout": 0.1, "stall_timeout": 1.5, "request_timeout": 2}
     start = lab.proxy if workers == 1 else lab.process
@@ -78,7 +67,7 @@ async def test_on_hold_nothing_times_out_and_the_proxy_stays_ready(lab, stop, go
     assert {response.status for response in await asyncio.gather(*waiting)} == {200}
 
 
-async def test_a_hold_covers_one_model_and_its_newcomers(lab):
+async def test_a_pause_covers_one_model_and_its_newcomers(lab):
     (one, late), (other,) = await engines(lab, 2), await engines(lab, 1, models=["n"])
     proxy = await lab.proxy([one, other], admin_key="boss")
     await fleet(proxy, "pause?model=m")
@@ -91,7 +80,7 @@ async def test_a_hold_covers_one_model_and_its_newcomers(lab):
     assert (await waiting).status == 200
 
 
-async def test_a_hold_covers_both_roles_and_what_waited_is_split(lab):
+async def test_a_pause_covers_both_roles_and_what_waited_is_split(lab):
     pair = Pair()
     (prefiller,), (decoder,) = (
         await engines(lab, 1, pair.prefill),
@@ -107,7 +96,7 @@ async def test_a_hold_covers_both_roles_and_what_waited_is_split(lab):
     assert await proxy.metric("billed_requests_total") == 1
 
 
-async def test_a_hold_ends_with_a_direct_resume_and_never_starts_if_nobody_pauses(lab):
+async def test_a_pause_ends_with_a_direct_resume_and_never_starts_if_nobody_pauses(lab):
     (engine,) = await engines(lab, 1)
     proxy = await lab.proxy([engine], admin_key="boss")
     await fleet(proxy, "pause")
@@ -153,20 +142,6 @@ async def test_an_answer_that_the_admin_aborts_is_not_made_again(lab):
     assert (await call).body == TOKEN + ABORT + b"data: [DONE]\n\n"
     assert one.served + two.served == [stream]
     assert await proxy.metric("broken_answers_total") == 0
-
-
-def delay(engine, path):
-    """Makes the server sit on calls to `path`. Returns a list of functions that answer them."""
-    receive, answers = engine.backend.behave, []
-
-    def behave(request):
-        if request.target.startswith(path):
-            answers.append(lambda: receive(request))
-        else:
-            receive(request)
-
-    engine.backend.behave = behave
-    return answers
 
 
 def abort_notices(proxy):
@@ -219,64 +194,6 @@ async def test_requests_wait_for_an_abort_of_all_but_not_for_a_server_that_hangs
     assert ((await call)[0], await proxy.metric("backend_on_hold")) == (200, 0)
 
 
-async def test_an_adapter_is_routable_at_once(lab):
-    servers = await engines(lab, 2)
-    proxy = await lab.proxy(servers, admin_key="boss", health_interval=60, strategy="round-robin")
-    assert (await proxy.post(chat(model="tuned"))).status == 404
-    status, results = await fleet(proxy, "v1/load_lora_adapter", ADAPTER)
-    assert (status, results[servers[0].url]["body"][:7]) == (200, "Success")
-    assert len({await proxy.where(chat(model="tuned")) for _ in range(2)}) == 2
-
-
-async def test_an_adapter_is_loaded_again_until_it_is_unloaded(lab):
-    one, late, later = await engines(lab, 3)
-    proxy = await lab.proxy([one], admin_key="boss")
-    assert (await fleet(proxy, "v1/load_lora_adapter", ADAPTER))[0] == 200
-    bad = {"lora_name": "bad", "lora_path": "missing"}
-    assert (await fleet(proxy, "v1/load_lora_adapter", bad))[0] == 502
-
-    await proxy.post({"backend": late.url}, "/admin/add", headers={"x-api-key": "boss"})
-    one.backend.models = ["m"]  # As after a restart between two probes.
-    await until(lambda: one.backend.models == late.backend.models == ["m", "tuned"])
-    assert [json.loads(body) for *_, body in late.calls] == [ADAPTER]
-
-    assert (await fleet(proxy, "v1/unload_lora_adapter", {"lora_name": "tuned"}))[0] == 200
-    await proxy.post({"backend": later.url}, "/admin/add", headers={"x-api-key": "boss"})
-    await probes_pass(later, 4)
-    assert (one.backend.models, later.calls) == (["m"], [])
-    assert (await proxy.post(chat(model="tuned"))).status == 404
-
-
-async def test_an_adapter_that_is_unloaded_by_its_own_name_stays_unloaded(lab):
-    (engine,) = await engines(lab, 1)
-    proxy = await lab.proxy([engine], admin_key="boss")
-    await fleet(proxy, "v1/load_lora_adapter", ADAPTER)
-    assert (await fleet(proxy, "v1/unload_lora_adapter?model=tuned", ADAPTER))[0] == 200
-    await probes_pass(engine, 4)
-    assert engine.backend.models == ["m"]
-
-
-@pytest.mark.parametrize("scope", ["", "?model=tuned"])
-async def test_requests_wait_while_their_adapter_is_swapped_in_a_pause(lab, scope):
-    (engine,) = await engines(lab, 1)
-    proxy = await lab.proxy([engine], admin_key="boss")
-    await fleet(proxy, "v1/load_lora_adapter", ADAPTER)
-    await fleet(proxy, f"pause{scope}")
-    waiting = [proxy.begin(chat(model="tuned"))]
-    await proxy.reaches("queue_depth", 1)
-    await fleet(proxy, f"v1/unload_lora_adapter{scope}", ADAPTER)
-    assert await proxy.metric("queue_depth") == 1
-    waiting.append(proxy.begin(chat(model="tuned")))
-    await proxy.reaches("queue_depth", 2)
-    await fleet(proxy, f"v1/load_lora_adapter{scope}", ADAPTER)
-    await fleet(proxy, f"resume{scope}")
-    assert [response.status for response in await asyncio.gather(*waiting)] == [200, 200]
-
-    for route in ("pause", "v1/unload_lora_adapter", "resume"):
-        await fleet(proxy, route + scope, ADAPTER)
-    assert (await proxy.post(chat(model="tuned"))).status == 404
-
-
 async def test_a_resume_ends_a_light_sleep_whatever_the_gauge_says(lab):
     (engine,) = await engines(lab, 1)
     proxy = await lab.proxy([engine], admin_key="boss")
@@ -287,19 +204,6 @@ async def test_a_resume_ends_a_light_sleep_whatever_the_gauge_says(lab):
     await proxy.reaches("backend_on_hold", 0)
     await probes_pass(engine, 4)
     assert await proxy.where() == engine.url
-
-
-async def test_a_stream_that_outlives_its_adapter_is_billed_under_its_name(lab):
-    (engine,) = await engines(lab, 1, hold)
-    proxy = await lab.proxy([engine], admin_key="boss")
-    await fleet(proxy, "v1/load_lora_adapter", ADAPTER)
-    call = proxy.begin(chat(model="tuned", stream=True))
-    (stream,) = await until(lambda: engine.served)
-    stream.open_stream(TOKEN)
-    await fleet(proxy, "v1/unload_lora_adapter", {"lora_name": "tuned"})
-    stream.end(TOKEN, DONE)
-    await call
-    assert await proxy.metric("output_tokens_total", model="tuned") == 2
 
 
 @pytest.mark.parametrize(("extra", "warned"), [("/v1/*", True), ("/sleep", True), ("/a/*", False)])

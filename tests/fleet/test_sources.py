@@ -166,3 +166,20 @@ async def test_reads_are_spaced_and_urgent_ones_go_first():
     await asyncio.gather(*map(read, ["routine"] * 10 + ["urgent"]))
     assert order.index("urgent") == 1
     assert loop.time() - started >= 10 / 50
+
+
+async def test_a_removal_lasts_until_no_source_lists_the_address(lab, tmp_path):
+    removed, staying, joining = await lab.backends(3)
+    listing = tmp_path / "backends"
+    listing.write_text(f"{removed.url} {staying.url}")
+    proxy = await lab.proxy([f"file://{listing}"], admin_key="boss")
+    for action in ("add", "remove"):  # The admin's own listing must not keep the removal alive.
+        await change(proxy, action, removed.url)
+    for listed, in_fleet in [
+        ((removed, staying, joining), (staying, joining)),
+        ((staying,), (staying,)),
+        ((removed,), (removed,)),
+    ]:
+        listing.write_text(" ".join(backend.url for backend in listed))
+        await becomes(proxy, *in_fleet)
+    assert await proxy.where() == removed.url

@@ -7,7 +7,9 @@ import aiohttp
 import pytest
 
 from lbproxy.fleet import health, stalls
+from tests.admin.control import ADAPTER, LOAD, delay
 from tests.support.backend import DONE, TOKEN, answer, hold
+from tests.support.engine import engines, fleet
 from tests.support.lab import PATIENCE, chat, until
 
 STREAM = chat(stream=True)
@@ -188,6 +190,55 @@ async def test_streams_that_stop_for_a_reason_are_no_stall(lab, quick, excuse):
     request.end(DONE)
     assert await response.read() == DONE
     other.cancel()
+
+
+async def flowing_engine(lab, **settings):
+    (engine,) = await engines(lab, 1, hold)
+    engine.backend.metrics = STILL
+    proxy = await lab.proxy([engine], resume="off", admin_key="boss", **settings)
+    return engine, proxy, *await begun(lab, proxy)
+
+
+@pytest.mark.parametrize("route", [LOAD, "wake_up", "reset_prefix_cache"])
+async def test_silence_during_a_control_call_is_no_stall(lab, quick, monkeypatch, route):
+    monkeypatch.setattr(stalls, "RECOMPUTE_SECONDS", 0)
+    engine, proxy, request, response = await flowing_engine(lab, stall_timeout=0.5)
+    answers = delay(engine, f"/{route}")
+    call = asyncio.create_task(fleet(proxy, route, ADAPTER))
+    await probes(engine.backend, 20)
+    answers[0]()
+    request.end(DONE)
+    assert (await response.read(), (await call)[0]) == (DONE, 200)
+
+
+@pytest.mark.parametrize(
+    "routes", [("pause?mode=keep", "resume"), ("reset_prefix_cache?reset_running_requests=true",)]
+)
+async def test_a_recompute_is_no_stall_but_a_freeze_after_it_is(lab, quick, routes):
+    engine, proxy, request, response = await flowing_engine(lab)
+    for route in routes:
+        await fleet(proxy, route)
+    await probes(engine.backend, 15)
+    (member,) = proxy.core.fleet.members.values()
+    await flow(request, response)
+    while member.recomputing:
+        await flow(request, response)
+    async with asyncio.timeout(PATIENCE):
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.read()
+
+
+async def test_a_server_that_goes_away_in_a_control_call_is_still_given_up(lab, quick):
+    engine, proxy, _, response = await flowing_engine(lab)
+    answers = delay(engine, f"/{LOAD}")
+    call = asyncio.create_task(fleet(proxy, LOAD, ADAPTER))
+    await until(lambda: answers)
+    engine.backend.refuse_new()
+    async with asyncio.timeout(PATIENCE):
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.read()
+    answers[0]()
+    await call
 
 
 async def test_an_engine_that_is_paused_directly_gets_no_new_requests(lab):

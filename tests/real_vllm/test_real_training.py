@@ -91,6 +91,25 @@ async def test_the_trainers_loop_loses_nothing_and_is_billed_as_vllm_counts(book
     assert (await fleet(proxy, "v1/unload_lora_adapter", {"lora_name": "policy"}))[0] == 200
 
 
+@pytest.mark.skipif("VLLM_ADAPTER" not in os.environ, reason="needs VLLM_ADAPTER")
+@pytest.mark.parametrize("in_place", [True, False])
+async def test_a_replaced_adapter_finds_nothing_cached(books, in_place):
+    proxy, name = books.proxy, uuid.uuid4().hex
+    adapter = {"lora_name": name, "lora_path": os.environ["VLLM_ADAPTER"]}
+
+    async def cached_tokens():
+        response = await proxy.post(asking(PROSE[:300]) | {"model": name, "max_tokens": 1})
+        return json.loads(response.body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    await fleet(proxy, "v1/load_lora_adapter", adapter)
+    assert await cached_tokens() == 0 < await cached_tokens()
+    if not in_place:
+        await fleet(proxy, "v1/unload_lora_adapter", adapter)
+    status, _ = await fleet(proxy, "v1/load_lora_adapter", adapter | {"load_inplace": in_place})
+    assert (status, await cached_tokens()) == (200, 0)
+    await fleet(proxy, "v1/unload_lora_adapter", adapter)
+
+
 async def test_reported_usage_is_vllms_own_on_every_route(books):
     text = f"{uuid.uuid4()} {PROSE[:600]}"
     for route, body in (

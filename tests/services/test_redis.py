@@ -8,8 +8,10 @@ from functools import partial
 import msgspec
 import pytest
 
+from lbproxy.fleet.fleet import Scope
 from lbproxy.replicas import Update, connect
 from lbproxy.tools.check.command import _try_redis
+from tests.admin.control import ADAPTER, LOAD, CachingEngine, delay
 from tests.support.agents import Agents, small_server
 from tests.support.backend import answer, hold
 from tests.support.engine import engines, fleet
@@ -149,6 +151,54 @@ async def test_one_call_pauses_all_replicas_and_a_new_one_learns_of_it(lab, redi
     one.process.kill()
     first.backend.models = ["m"]
     await until(lambda: first.backend.models == ["m", "tuned"])
+
+
+async def two_replicas(lab, servers, redis):
+    """The second runs in this process."""
+    one = await replica(lab, servers, redis, admin_key="boss")
+    two = await lab.proxy(servers, redis_url=redis.url)
+    for proxy in (one, two):
+        await proxy.reaches("peers", 1)
+    return one, two
+
+
+async def test_another_replica_waits_for_a_replaced_adapters_reset(lab, redis):
+    engine = CachingEngine(await lab.backend())
+    one, two = await two_replicas(lab, [engine], redis)
+    await fleet(one, LOAD, ADAPTER)
+    await two.where(body := chat("a" * 8000, model="tuned"))
+    engine.busy, resets = True, delay(engine, "/reset_prefix_cache?")
+    call = asyncio.create_task(fleet(one, LOAD, ADAPTER | {"load_inplace": True}))
+    (reset,) = await until(lambda: resets)
+    await two.reaches("backend_on_hold", 1)
+    waiting = two.begin(body)
+    await two.reaches("queue_depth", 1)
+    reset()
+    assert (json.loads((await waiting).body), (await call)[0]) == ({"weights": 2}, 200)
+    assert await two.metric("backend_predicted_cached_tokens_total") == 0
+
+
+async def test_another_replica_hears_of_an_abort_twice(lab, redis):
+    (engine,) = await engines(lab, 1)
+    one, two = await two_replicas(lab, [engine], redis)
+    notices, answers = [], delay(engine, "/abort_requests")
+    two.core.fleet.abandon_listeners.append(lambda *notice: notices.append(notice))
+    call = asyncio.create_task(fleet(one, "abort_requests", {"request_ids": ["resp_1"]}))
+    await until(lambda: answers and notices)
+    answers[0]()
+    await call
+    await until(lambda: notices == 2 * [(engine.url, Scope.ABORTED, ("resp_1",))])
+
+
+async def test_requests_do_not_wait_for_the_call_of_a_replica_that_has_died(lab, redis):
+    (engine,) = await engines(lab, 1)
+    one, two = await two_replicas(lab, [engine], redis)
+    delay(engine, "/abort_requests")
+    call = asyncio.create_task(fleet(one, "abort_requests", b"{}"))
+    await two.reaches("backend_on_hold", 1)
+    one.process.kill()
+    assert await two.where() == engine.url
+    await asyncio.gather(call, return_exceptions=True)
 
 
 async def test_a_peers_impossible_load_is_ignored(lab, redis):
