@@ -37,7 +37,7 @@ EXPIRY_SECONDS = 2.0
 RECONNECT_SECONDS = 0.5
 MAX_UNSENT_COMMANDS = 10_000
 
-_Tokens = Annotated[int, msgspec.Meta(gt=-(2**40), lt=2**40)]
+_Amount = Annotated[int, msgspec.Meta(gt=-(2**40), lt=2**40)]
 Loads = dict[str, tuple[Count, Count]]
 """Open requests and pending tokens, by backend name."""
 
@@ -51,13 +51,15 @@ class Update(msgspec.Struct):
     ends: list[End]
     still_open: list[int] | None
     """Now and then, the numbers of all its requests, in case news of an end was lost."""
-    charges: dict[str, tuple[Count, _Tokens]]
-    """Requests and tokens, by tenant, since its last update."""
+    charges: dict[str, tuple[_Amount, _Amount]]
+    """Requests and tokens, by tenant, since its last update. Refunds are negative."""
     commands: list[FleetCommand]
     open_calls: dict[str, bool]
     """All of its `OpenCalls`, so that they end with it if it dies."""
     has_joined: bool
     """It has just connected, and may have missed commands."""
+    open_requests: dict[str, Count] = {}
+    """By tenant, for those with `max_open_requests`."""
 
 
 class _Heard(msgspec.Struct):
@@ -107,6 +109,7 @@ class Replicas:
         self._connected: bool | None = None
         self._unsent: deque[FleetCommand] = deque(maxlen=MAX_UNSENT_COMMANDS)
         control.calls.listeners.append(self._share)
+        limits.on_open_change = self._news.set
         fleet.scheduler.peers = 0
 
     def _share(self, *commands: FleetCommand) -> None:
@@ -160,14 +163,16 @@ class Replicas:
                 commands=list(self._unsent),
                 open_calls=dict(self._control.calls.open),
                 has_joined=sent is None,
+                open_requests=self._limits.open_here(),
             )
             self._limits.unshared = {}
             self._unsent.clear()
             if self._loop.time() - heartbeat_at >= HEARTBEAT_SECONDS:
                 update.still_open, heartbeat_at = self._journal.open_numbers(), self._loop.time()
             has_news = placements or ends or update.charges or update.commands
-            if (loads, update.open_calls) != sent or has_news or update.still_open is not None:
-                sent = loads, update.open_calls
+            state = loads, update.open_calls, update.open_requests
+            if state != sent or has_news or update.still_open is not None:
+                sent = state
                 await redis.publish(channel, msgspec.msgpack.encode(update))
             await asyncio.sleep(MIN_GAP + GAP_PER_BACKEND * len(backends))
             # A first token changes the load with no news of it.
@@ -194,6 +199,7 @@ class Replicas:
         self._control.commands.set_open_calls(update.replica, update.open_calls)
         for tenant, (requests, tokens) in update.charges.items():
             self._limits.charge(tenant, requests, tokens, by_peer=True)
+        self._limits.open_elsewhere[update.replica] = update.open_requests
         if (heard := self._peers.get(update.replica)) is None:
             heard = self._peers[update.replica] = _Heard(Peer(self._fleet.splitter, self._find))
         changed = heard.loads | update.loads
@@ -210,7 +216,7 @@ class Replicas:
     def _expire_peers(self) -> None:
         for replica, heard in list(self._peers.items()):
             if self._loop.time() - heard.at > EXPIRY_SECONDS:
-                del self._peers[replica]
+                del self._peers[replica], self._limits.open_elsewhere[replica]
                 self._apply(heard.loads)
                 heard.peer.keep_only(())
                 self._control.commands.set_open_calls(replica, {})
