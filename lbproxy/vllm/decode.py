@@ -72,7 +72,7 @@ class Census:
     media: int = 0
     """Bytes of the strings that look like base64."""
 
-    # The weights are rough nanoseconds. benchmarks/hostile.py shows the pauses that they allow.
+    # The weights are rough nanoseconds. benchmarks/pauses.py shows the pauses that they allow.
     def decode_ns(self) -> float:
         """To decode and hash it all. A lone surrogate is slow to hash."""
         text = 1.2 * self.size + 3 * self.wide + 8 * self.escapes + 150 * self.surrogates
