@@ -29,6 +29,7 @@ services:
       LBPROXY_BACKENDS: dns+http://backends:8000
       LBPROXY_HOST: 0.0.0.0
       LBPROXY_PORT: 8080
+      LBPROXY_METRICS_PORT: 9464 # For Prometheus. It needs no key, so it is not published.
     ports: ["127.0.0.1:8080:8080"] # Set LBPROXY_API_KEYS before you open it to other hosts.
     volumes: [./config:/config:ro] # For LBPROXY_TENANTS_FILE=config/tenants.toml.
     stop_grace_period: 310s # Above LBPROXY_DRAIN_TIMEOUT, so that streams can end.

@@ -5,7 +5,7 @@ image: registry.example/lbproxy:0.1.0
 imagePullSecrets: []
 replicas: 2
 
-# Any of docs/settings.md, without LBPROXY_. Keys belong in the Secret.
+# Any of docs/settings.md, without LBPROXY_. Keys belong in the Secret. METRICS_PORT is 9464.
 settings:
   BACKENDS: k8s://$(POD_NAMESPACE):8000?selector=app%3Dvllm
   LOG_FORMAT: json
@@ -18,6 +18,18 @@ env: []
 secret:
   name: lbproxy
   files: [LBPROXY_API_KEYS, LBPROXY_ADMIN_KEY]
+
+# Replicas need Valkey or Redis to share their load, working sets, limits and pauses. The chart runs
+# a Valkey if there are several, unless `settings`, `env` or `secret.files` has LBPROXY_REDIS_URL.
+valkey:
+  enabled: true # Turn it off if your Secret has LBPROXY_REDIS_URL. That one is used either way.
+  image: valkey/valkey:9.1-alpine
+  # Helm keeps the password over upgrades, but `helm template` makes a new one each time. With false,
+  # your Secret must have VALKEY_PASSWORD, and LBPROXY_REDIS_URL=redis://:PASSWORD@RELEASE-valkey.
+  generatePassword: true
+  resources:
+    requests: { cpu: 100m, memory: 64Mi }
+    limits: { memory: 256Mi }
 
 # The text of the tenants file and of the models file, as from `--set-file tenants=tenants.toml`.
 # An upgrade that changes the text restarts no pod.
@@ -46,10 +58,10 @@ rbac:
 serviceMonitor:
   enabled: false
   labels: {}
-  tlsConfig: {} # With tlsSecret.
 
 # An example for KEDA: scales vLLM's Deployment on the requests that are open or waiting, or on the
-# working set over the caches, whichever asks for more pods.
+# working set over the caches, whichever asks for more pods. It counts all of this release's
+# backends, so give each fleet that scales a release of its own.
 autoscaling:
   enabled: false
   deployment: vllm

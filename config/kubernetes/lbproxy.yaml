@@ -36,8 +36,7 @@ spec:
       labels: { app: lbproxy }
       annotations:
         prometheus.io/scrape: "true"
-        prometheus.io/port: "8080"
-        prometheus.io/scheme: http
+        prometheus.io/port: "9464"
     spec:
       serviceAccountName: lbproxy
       enableServiceLinks: false
@@ -65,6 +64,11 @@ spec:
               value: "300"
             - name: LBPROXY_LOG_FORMAT
               value: "json"
+            - name: LBPROXY_METRICS_PORT
+              value: "9464"
+            - name: LBPROXY_REDIS_URL # Named here, so that no pod starts without it.
+              valueFrom:
+                secretKeyRef: { name: lbproxy, key: LBPROXY_REDIS_URL }
             - name: LBPROXY_API_KEYS_FILE
               value: /etc/lbproxy/LBPROXY_API_KEYS
             - { name: LBPROXY_API_KEYS, value: "" } # Hides the one from envFrom.
@@ -77,6 +81,7 @@ spec:
             - { name: files, mountPath: /etc/lbproxy, readOnly: true }
           ports:
             - { name: http, containerPort: 8080 }
+            - { name: metrics, containerPort: 9464 }
           startupProbe:
             httpGet: { path: /health, port: http, scheme: HTTP }
             periodSeconds: 1

@@ -8,4 +8,4 @@ rule_files:
 scrape_configs:
   - job_name: lbproxy
     static_configs:
-      - targets: ["lbproxy:8080"] # One for each replica, not a load balancer before them.
+      - targets: ["lbproxy:9464"] # One for each replica, not a load balancer before them.

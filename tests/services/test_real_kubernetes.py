@@ -20,7 +20,7 @@ import yaml
 
 from lbproxy.fleet.sources import kubernetes
 from lbproxy.fleet.sources.addresses import parse_source
-from tests.services.chart import EVERYTHING, render, settings_in_pod
+from tests.services.chart import CHART, EVERYTHING, pod_of, render, settings_in_pod
 from tests.services.programs import ROOT, free_ports, run, running
 from tests.support.lab import PATIENCE, until
 
@@ -103,7 +103,8 @@ class Namespace:
         metadata = {"name": self.name, "labels": labels}
         cluster.must("POST", "/api/v1/namespaces", {"metadata": metadata})
         for manifest in manifests:
-            path = self.path(manifest["apiVersion"], f"{manifest['kind'].lower()}s")
+            plural = f"{manifest['kind'].lower()}s".replace("policys", "policies")
+            path = self.path(manifest["apiVersion"], plural)
             cluster.must("POST", f"{path}?fieldValidation=Strict", manifest)
 
     def path(self, version, plural, *rest):
@@ -143,7 +144,7 @@ PORT = {"name": "http", "containerPort": 8000}
 
 
 def pod_template():
-    return next(each for each in MANIFESTS if each["kind"] == "Deployment")["spec"]["template"]
+    return pod_of(MANIFESTS)
 
 
 def as_endpoints(conditions):
@@ -202,7 +203,9 @@ async def test_the_split_example_is_accepted_and_its_selector_gives_the_role(nam
 
 
 async def test_the_deployment_finds_pods_with_its_own_settings(namespace, monkeypatch, tmp_path):
-    settings = settings_in_pod(MANIFESTS, tmp_path, monkeypatch, namespace.name)
+    settings = settings_in_pod(
+        MANIFESTS, tmp_path, monkeypatch, namespace.name, REDIS_URL="redis://a"
+    )
     namespace.add_pod(1)
     async with watching(str(*settings.backends)) as watch:
         await becomes(watch, 1)
@@ -227,6 +230,25 @@ async def test_it_accepts_what_the_chart_renders(cluster, values):
     namespace = Namespace(cluster, render(values))
     deployment = cluster.must("GET", namespace.path("apps/v1", "deployments", "lbproxy"))
     assert deployment["spec"]["replicas"] == 2
+
+
+def test_helm_installs_it_and_an_upgrade_keeps_valkeys_password(cluster, tmp_path):
+    namespace = Namespace(cluster, [])
+    access = (
+        *(f"--kube-apiserver=https://127.0.0.1:{cluster.port}", f"--namespace={namespace.name}"),
+        *(f"--kube-token={cluster.admin_token}", f"--kube-ca-file={cluster.folder}/ca.crt"),
+        f"--kubeconfig={os.devnull}",
+    )
+
+    def installed(models):
+        values = ("--reuse-values", f"--set=models={models},valkey.enabled=true")
+        run("helm", "upgrade", "--install", "lbproxy", CHART, *values, *access)
+        secret = cluster.must("GET", namespace.path("v1", "secrets", "lbproxy-valkey"))
+        deployments = cluster.must("GET", namespace.path("apps/v1", "deployments"))["items"]
+        return secret["data"], [each["metadata"]["generation"] for each in deployments]
+
+    first = installed("# One")
+    assert (installed("# Two"), first[1]) == (first, [1, 1])
 
 
 async def test_follows_a_service(cluster, namespace):

@@ -74,7 +74,7 @@ def test_the_compose_services_fit_together(tmp_path, in_empty_folder):
 
     scrape = yaml.safe_load((ROOT / "config/prometheus/prometheus.yml").read_text())
     (job,) = scrape["scrape_configs"]
-    assert job["static_configs"] == [{"targets": [f"lbproxy:{settings.port}"]}]
+    assert job["static_configs"] == [{"targets": [f"lbproxy:{settings.metrics_port}"]}]
     for service in services.values():
         for mount in (each for each in service.get("volumes", ()) if each["type"] == "bind"):
             assert (ROOT / Path(mount["source"]).relative_to(tmp_path)).is_dir()

@@ -1,6 +1,9 @@
 {{- with .Values.autoscaling }}
 {{- if .enabled -}}
-{{- $ours := printf "{namespace=%q}" $.Release.Namespace -}}
+{{- /* This release's pods only: its name, the ReplicaSet's hash, and the pod's own suffix. */}}
+{{- $pods := print $.Release.Name "-[a-z0-9]+-[a-z0-9]{5}" }}
+{{- if gt (len $.Release.Name) 46 }}{{ fail "autoscaling needs a release name of at most 46 characters, or Kubernetes shortens its pods' names" }}{{ end }}
+{{- $ours := printf "{namespace=%q,pod=~%q}" $.Release.Namespace $pods -}}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

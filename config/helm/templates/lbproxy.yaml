@@ -1,5 +1,8 @@
 {{- $name := .Release.Name }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.tlsSecret) }}
+{{- $settings := include "lbproxy.settings" . | fromJson }}
+{{- $runsValkey := include "lbproxy.runsValkey" . }}
+{{- $hasValkeySecret := and $runsValkey .Values.valkey.generatePassword }}
 {{- $files := dict }}
 {{- with .Values.tenants }}{{ $_ := set $files "tenants" . }}{{ end }}
 {{- with .Values.models }}{{ $_ := set $files "models" . }}{{ end -}}
@@ -16,12 +19,14 @@ spec:
   template:
     metadata:
       labels: { app: {{ $name }} }
-      {{- if not .Values.serviceMonitor.enabled }}
       annotations:
+        {{- if not .Values.serviceMonitor.enabled }}
         prometheus.io/scrape: "true"
-        prometheus.io/port: "8080"
-        prometheus.io/scheme: {{ lower $scheme }}
-      {{- end }}
+        prometheus.io/port: {{ quote $settings.LBPROXY_METRICS_PORT }}
+        {{- end }}
+        {{- if $hasValkeySecret }}
+        {{ include "lbproxy.valkeyChecksum" . }}
+        {{- end }}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
@@ -48,11 +53,14 @@ spec:
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: { fieldPath: metadata.namespace }
-            {{- if hasKey .Values.settings "DRAIN_TIMEOUT" }}{{ fail "set drainSeconds, not DRAIN_TIMEOUT: the grace period follows it" }}{{ end }}
-            {{- range $key, $value := merge (dict "DRAIN_TIMEOUT" .Values.drainSeconds) .Values.settings }}
-            - name: LBPROXY_{{ $key | upper | trimPrefix "LBPROXY_" }}
-              {{- /* As JSON, a million stays 1000000, and a list is one that lbproxy reads. */}}
-              value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
+            {{- range $variable, $value := $settings }}
+            - name: {{ $variable }}
+              value: {{ quote $value }}
+            {{- end }}
+            {{- if and $runsValkey (not $hasValkeySecret) }}
+            - name: LBPROXY_REDIS_URL # Named here, so that no pod starts without it.
+              valueFrom:
+                secretKeyRef: { name: {{ .Values.secret.name }}, key: LBPROXY_REDIS_URL }
             {{- end }}
             {{- range .Values.secret.files }}
             - name: {{ . }}_FILE
@@ -73,11 +81,16 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           envFrom:
+            {{- if $hasValkeySecret }}
+            # First, so that an LBPROXY_REDIS_URL in your own Secret wins.
+            - secretRef: { name: {{ $name }}-valkey }
+            {{- end }}
             - secretRef: { name: {{ .Values.secret.name }} }
           volumeMounts:
             - { name: files, mountPath: /etc/lbproxy, readOnly: true }
           ports:
             - { name: http, containerPort: 8080 }
+            - { name: metrics, containerPort: {{ $settings.LBPROXY_METRICS_PORT }} }
           startupProbe:
             httpGet: { path: /health, port: http, scheme: {{ $scheme }} }
             periodSeconds: 1
@@ -124,6 +137,9 @@ spec:
   selector: { app: {{ $name }} }
   ports:
     - { name: http, port: 8080, targetPort: http }
+    {{- if .Values.serviceMonitor.enabled }}
+    - { name: metrics, port: {{ $settings.LBPROXY_METRICS_PORT }}, targetPort: metrics }
+    {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -143,7 +159,6 @@ metadata:
   name: {{ $name }}
 data:
   {{- range $file, $text := $files }}
-  {{- if not (kindIs "string" $text) }}{{ fail (printf "%s must be the text of a TOML file" $file) }}{{ end }}
   {{ $file }}.toml: {{ quote $text }}
   {{- end }}
 {{- end }}

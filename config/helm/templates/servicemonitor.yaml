@@ -8,9 +8,5 @@ spec:
   selector:
     matchLabels: { app: {{ .Release.Name }} }
   endpoints:
-    - port: http
-      {{- if .Values.tlsSecret }}
-      scheme: https
-      tlsConfig: {{ toJson .Values.serviceMonitor.tlsConfig }}
-      {{- end }}
+    - port: metrics
 {{- end }}
