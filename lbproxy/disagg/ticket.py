@@ -169,7 +169,7 @@ class SplitTicket(LocalTicket):
         source.legs += 1
         self._leg = _Leg(self._issued, source, reservation, needs)
         for observer in self._dispatcher.observers:
-            observer.placed(needs.prompt, reservation, None)
+            observer.placed(self._prompt or needs.prompt, reservation, None)
         uncached = reservation.tokens - reservation.cached_tokens
         return Lease(self, self._issued, source.endpoint, reservation.reason, uncached)
 

@@ -24,7 +24,10 @@ _PREFILLED = (Outcome.SERVED, Outcome.LEFT, Outcome.CUT, Outcome.HALTED)
 
 class Observer(Protocol):
     def placed(self, prompt: Prompt, reservation: Reservation, after: Outcome | None) -> None:
-        """`after` is the failure that this placement follows, if it is a retry."""
+        """`after` is the failure that this placement follows, if it is a retry.
+
+        `prompt` is the caller's own, and the same object in every call for one request.
+        """
 
     def finished(self, prompt: Prompt | None, record: RequestRecord) -> None: ...
 
@@ -157,7 +160,7 @@ class LocalTicket(Ticket):
         self._leases[self._issued] = member, reservation, needs
         after = self._failures.latest if self._failures else None
         for observer in self._dispatcher.observers:
-            observer.placed(needs.prompt, reservation, after)
+            observer.placed(self._prompt or needs.prompt, reservation, after)
         uncached = reservation.tokens - reservation.cached_tokens
         return Lease(self, self._issued, member.endpoint, reservation.reason, uncached)
 

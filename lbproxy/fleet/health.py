@@ -53,6 +53,8 @@ class Health:
     def __init__(self) -> None:
         self.state = State.STARTING
         self.cause = ""
+        self.recoveries = 0
+        """How often it has come up. The dashboard drops the failures from before the last time."""
         self.retry_at = self._missing_since = 0.0
         self.doubts: set[object] = set()
         self._cuts: set[object] = set()
@@ -70,6 +72,7 @@ class Health:
     def probe_answered(self, now: float) -> None:
         self.misses, self._missing_since = 0, 0.0
         if self.state in (State.STARTING, State.DOWN, State.SILENT):
+            self.recoveries += 1
             self._enter(State.UP)
         elif self.state is State.EJECTED and now >= self.retry_at:
             self._enter(State.TRIAL)

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Iterable
 from copy import copy
 from operator import sub
 
-import msgspec
 from msgspec.structs import astuple
 
+from lbproxy.misses.totals import Prefill
 from lbproxy.observe.slices import in_slices
 
 STEP_SECONDS = 5
@@ -19,22 +19,23 @@ Account = tuple[str, str]
 """A model and a tenant, as the metrics label them."""
 
 
-class Bill(msgspec.Struct, gc=False):
+class Bill(Prefill):
     """Requests and tokens of one tenant on one model."""
 
-    model: str
-    tenant: str
-    requests: int = 0
-    prompt: int = 0
-    cached: int = 0
     output: int = 0
-    # The parts of those three that no backend reported.
+    # The parts of the prompt, cached and output tokens that no backend reported.
     estimated_prompt: int = 0
     estimated_cached: int = 0
     estimated_output: int = 0
+    predicted: int = 0
+    """The uncached tokens of requests whose backends reported no cached ones."""
+    model: str = ""
+    tenant: str = ""
 
     def since(self, earlier: "Bill") -> "Bill":
-        return Bill(self.model, self.tenant, *map(sub, astuple(self)[2:], astuple(earlier)[2:]))
+        bill = Bill(*map(sub, astuple(self)[:-2], astuple(earlier)[:-2]))
+        bill.model, bill.tenant = self.model, self.tenant
+        return bill
 
 
 class Bills:
@@ -52,7 +53,8 @@ class Bills:
 
     def to_change(self, account: Account) -> Bill:
         if account not in self._before_step:
-            self._before_step[account] = copy(self.totals.setdefault(account, Bill(*account)))
+            empty = Bill(model=account[0], tenant=account[1])
+            self._before_step[account] = copy(self.totals.setdefault(account, empty))
         return self.totals[account]
 
     def drop(self, model: str) -> None:

@@ -14,19 +14,20 @@ from functools import lru_cache
 import msgspec
 
 from lbproxy.dispatch.contract import RequestRecord
+from lbproxy.misses.causes import Miss
 from lbproxy.scheduler.prompt import Prompt
 
 log = logging.getLogger(__name__)
 
-FLUSH_SECONDS = 0.02
-MAX_UNWRITTEN_BYTES = 1 << 20
-_LAST_WRITE_SECONDS = 1.0
-_MAX_NAME = 200
+FLUSH_SECONDS = 0.02  # Too short for a reader to notice, and a batch under load.
+MAX_UNWRITTEN_BYTES = 1 << 20  # Past it lines are dropped, or an unread pipe would fill memory.
+_LAST_WRITE_SECONDS = 1.0  # At exit, which an unread pipe must not block.
+_MAX_NAME = 200  # Of a name that a client chose.
 _PLAIN = re.compile(r"[!#-\[\]-~]+")
 
 
 class _Stderr:
-    """A thread does the writing: a reader that stops costs log lines, never requests."""
+    """Writes to stderr from a thread, so a reader that stops costs log lines, never requests."""
 
     def __init__(self) -> None:
         self.dropped_lines = 0
@@ -71,35 +72,39 @@ def configure_logging(level: str, log_format: str) -> None:
 
 
 class _TextFormatter(logging.Formatter):
+    """The time, the level and the message."""
+
     def format(self, record: logging.LogRecord) -> str:
         return f"{_timestamp(record.created)} {record.levelname} {super().format(record)}"
 
 
 class _JsonFormatter(logging.Formatter):
+    """The same as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         stamp, level = _timestamp(record.created), record.levelname.lower()
         return json.dumps({"time": stamp, "level": level, "message": super().format(record)})
 
 
 class RequestLog:
-    """One line per request, in batches: `logging` and a write for each would cost too much."""
+    """Writes a line for each request, in batches, since `logging` costs too much a line."""
 
     def __init__(self, log_format: str) -> None:
         self._format = _as_json if log_format == "json" else _as_text
-        self._unwritten: list[tuple[Prompt | None, RequestRecord]] = []
+        self._unwritten: list[tuple[Prompt | None, RequestRecord, Miss | None]] = []
         self._loop = asyncio.get_running_loop()
 
-    def write(self, prompt: Prompt | None, record: RequestRecord) -> None:
+    def write(self, prompt: Prompt | None, record: RequestRecord, miss: Miss | None) -> None:
         if not self._unwritten:
             self._loop.call_later(FLUSH_SECONDS, self.flush)
-        self._unwritten.append((prompt, record))
+        self._unwritten.append((prompt, record, miss))
 
     def flush(self) -> None:
         requests, self._unwritten, now = self._unwritten, [], _timestamp(time.time())
         STDERR.write("".join([self._format(now, *request) for request in requests]))
 
 
-def _as_text(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
+def _as_text(now: str, prompt: Prompt | None, r: RequestRecord, miss: Miss | None) -> str:
     name = r.request_id if r.request_id.isalnum() else _quoted(r.request_id)
     line = (
         f"{now} INFO request id={name} route={r.route} "
@@ -116,6 +121,13 @@ def _as_text(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
             line += f" output_tokens={usage.output}"
     if r.estimated:
         line += " estimated=true"
+    cause, changed_at, is_predicted = _cause_of(r, miss)
+    if cause:
+        line += f" miss={cause}"
+        if changed_at:
+            line += f" changed_at={changed_at}"
+        if is_predicted:
+            line += " miss_predicted=true"
     if r.prefill_backend:
         line += f" prefill_backend={r.prefill_backend}"
     if r.alias:
@@ -129,7 +141,8 @@ def _as_text(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
     return f"{line} error={r.error}\n" if r.error else line + "\n"
 
 
-def _as_json(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
+def _as_json(now: str, prompt: Prompt | None, r: RequestRecord, miss: Miss | None) -> str:
+    cause, changed_at, is_predicted = _cause_of(r, miss)
     fields = {
         "time": now,
         "level": "info",
@@ -148,6 +161,9 @@ def _as_json(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
         "cached_tokens": r.usage and r.usage.cached,
         "output_tokens": r.usage and r.usage.output,
         "estimated": r.estimated is not None,
+        "miss": cause,
+        "changed_at": changed_at,
+        "miss_predicted": is_predicted,
         "alias": r.alias,
         "trace_id": r.trace_id,
         "attempts": r.attempts,
@@ -158,9 +174,20 @@ def _as_json(now: str, prompt: Prompt | None, r: RequestRecord) -> str:
     return (line if line.isascii() else json.dumps(fields)) + "\n"  # U+2028 ends a line for some.
 
 
+def _cause_of(r: RequestRecord, miss: Miss | None) -> tuple[str | None, str | None, bool]:
+    """The largest cause of its uncached tokens, where it changed, and whether that is predicted."""
+    if not (usage := r.usage) or (usage.prompt or 0) <= (usage.cached or 0):
+        return None, None, False
+    is_predicted = usage.cached is None or bool(r.estimated and r.estimated.cached is not None)
+    if miss is None:
+        return "new", None, is_predicted
+    cause = miss.largest
+    return cause, miss.change.place if miss.change and cause == "changed" else None, is_predicted
+
+
 @lru_cache(256)
 def _quoted(name: str | None) -> str:
-    """A client's word must not break the line or pass for another field."""
+    """A name that a client chose must not break the line or pass for another field."""
     if name is None:
         return "-"
     return name[:_MAX_NAME] if _PLAIN.fullmatch(name) else json.dumps(name[:_MAX_NAME])

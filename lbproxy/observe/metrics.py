@@ -3,7 +3,7 @@
 import asyncio
 import io
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any
@@ -19,6 +19,8 @@ from prometheus_client.registry import Collector
 
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.member import Member
+from lbproxy.misses.causes import CAUSES
+from lbproxy.misses.changes import Part
 from lbproxy.observe.bills import Bill
 from lbproxy.observe.logs import STDERR
 from lbproxy.observe.recorder import OTHER, Histogram, Recorder
@@ -30,6 +32,13 @@ from lbproxy.settings.reload import Reloader
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _TOKEN_KINDS = ("prompt", "cached", "output")
+
+
+def _unless_0(figure: str) -> Callable[[Bill], int | None]:
+    """Most tenants meet few of the causes, and ten more series each would double the page."""
+    return lambda bill: getattr(bill, figure) or None
+
+
 _BILL_COLUMNS: list[Column[Bill]] = [
     Column("billed_requests_total", "Answered requests.", attrgetter("requests")),
     *(Column(f"{k}_tokens_total", f"Their {k} tokens.", attrgetter(k)) for k in _TOKEN_KINDS),
@@ -41,6 +50,19 @@ _BILL_COLUMNS: list[Column[Bill]] = [
             f',kind="{kind}"',
         )
         for kind in _TOKEN_KINDS
+    ),
+    *(
+        Column("uncached_tokens_total", "Uncached tokens.", _unless_0(cause), f',cause="{cause}"')
+        for cause in CAUSES
+    ),
+    *(
+        Column(
+            "changed_tokens_total",
+            "Those with the cause `changed`, by the part of the prompt that differs.",
+            _unless_0(f"changed_{part}"),
+            f',part="{part}"',
+        )
+        for part in Part
     ),
 ]
 
@@ -74,6 +96,8 @@ class Metrics:
         yield from _request_families(self._fleet, self._recorder)
         failed = {name: name in self._reloader.failed for name in self._reloader.settings.files}
         yield _family("reload_failed", "1 while a followed file is bad.", "file", failed)
+        unused = {(): len(self._reloader.warnings)}
+        yield _family("settings_warnings", "Likely slips in the followed files.", "", unused)
         lost = {(): STDERR.dropped_lines}
         yield _family("log_lines_dropped_total", "Lines that stderr did not take.", "", lost)
 

@@ -10,14 +10,17 @@ from typing import Any
 
 from lbproxy.dispatch.contract import Outcome, RequestRecord
 from lbproxy.fleet.fleet import Fleet
+from lbproxy.misses.causes import Miss, Misses
 from lbproxy.observe.bills import Bills
 from lbproxy.observe.logs import RequestLog
 from lbproxy.observe.trace import TraceLog
+from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
 from lbproxy.scheduler.reservation import Reservation
 
 OTHER = "other"
 BILL_LINGER_SECONDS = 600  # After an unload: for its last streams to end, and be scraped.
+_DEFAULT_BLOCK_TOKENS = 16  # vLLM's on a GPU.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RETRY_CAUSES = ("unreachable", "dropped", "error", "unclear", "busy", "stalled", "wrong_model")
 _RESUME_OUTCOMES = ("resumed", "unsafe", "not_kept", "asked_for", "failed")
@@ -45,6 +48,10 @@ class Tally:
     final_choices: int = 0
     estimated_tokens: int = 0
     predicted_hits: int = 0
+    sent_before: int = 0
+    """The tokens that a cache without limit would have had."""
+    found_share: float = 1
+    """How much of the predicted hits its own counters have shown lately."""
 
 
 class Recorder:
@@ -60,7 +67,7 @@ class Recorder:
         self.resumes = Counter(dict.fromkeys(_RESUME_OUTCOMES, 0))
         self.decisions: defaultdict[str, int] = defaultdict(int)
         self.retries = defaultdict(int, dict.fromkeys(_RETRY_CAUSES, 0))
-        self.bills = Bills()
+        self.bills, self._misses = Bills(), Misses(self._block_tokens)
         self.rate_limited: defaultdict[str, int] = defaultdict(int)
         self.alias_requests: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.broken: defaultdict[str, int] = defaultdict(int)
@@ -83,8 +90,10 @@ class Recorder:
         tally = self.tallies[reservation.backend.name]
         tally.final_choices += 1
         if prompt.blocks:
-            tally.estimated_tokens += prompt.tokens
+            tally.estimated_tokens += reservation.tokens
             tally.predicted_hits += reservation.cached_tokens
+        if prompt.outline:
+            tally.sent_before += self._misses.placed(prompt, reservation)
         if after:
             self.retries[_SAME_CAUSE.get(after, after.value)] += 1
 
@@ -106,23 +115,56 @@ class Recorder:
             if record.ttft is not None:
                 self.ttft.observe(record.ttft)
                 self.model_ttft[model].observe(record.ttft)
-        if usage := record.usage:
-            if model is OTHER and prompt and prompt.model in self._unloaded:
-                model = prompt.model
-            bill = self.bills.to_change((model, tenant))
-            bill.requests += record.billed
-            bill.prompt += usage.prompt or 0
-            bill.cached += usage.cached or 0
-            bill.output += usage.output or 0
-            if estimated := record.estimated:
-                bill.estimated_prompt += estimated.prompt or 0
-                bill.estimated_cached += estimated.cached or 0
-                bill.estimated_output += estimated.output or 0
+        miss = self._bill(model, tenant, prompt, record) if prompt else None
         if self._log:
-            self._log.write(prompt, record)
+            self._log.write(prompt, record, miss)
         if self._trace and prompt and prompt.blocks and record.status == 200:
-            output = (usage and usage.output) or 1
+            output = (record.usage and record.usage.output) or 1
             self._trace.write(prompt, time.time() - record.duration, output)
+
+    def _bill(self, model: str, tenant: str, prompt: Prompt, record: RequestRecord) -> Miss | None:
+        """Add a request's usage to its bill, with the causes of what was not cached."""
+        if (usage := record.usage) is None:
+            if prompt.outline:
+                self._misses.abandon(prompt)
+            return None
+        if model is OTHER and prompt.model in self._unloaded:
+            model = prompt.model
+        bill, tokens = self.bills.to_change((model, tenant)), usage.prompt or 0
+        cached, is_reported = min(usage.cached or 0, tokens), usage.cached is not None
+        if estimated := record.estimated:
+            bill.estimated_prompt += estimated.prompt or 0
+            bill.estimated_cached += estimated.cached or 0
+            bill.estimated_output += estimated.output or 0
+            is_reported &= estimated.cached is None
+        if usage.cached is None and prompt.outline:
+            if usage.output:
+                cached = self._predict_cached(tokens, prompt, record)
+                bill.estimated_cached += cached
+            else:  # An embedding or a score: most such models have no prefix cache.
+                self._misses.abandon(prompt)
+        bill.requests += record.billed
+        bill.prompt += tokens
+        bill.cached += cached
+        bill.output += usage.output or 0
+        if not is_reported:
+            bill.predicted += tokens - cached
+        if prompt.outline and (
+            miss := self._misses.finished(prompt, tokens, cached, is_reported=is_reported)
+        ):
+            bill.add_miss(miss)
+            return miss
+        return None
+
+    def _predict_cached(self, tokens: int, prompt: Prompt, record: RequestRecord) -> int:
+        """The prefix index is slow to notice evictions, so the backend's counters correct it."""
+        tally = self.tallies.get(record.prefill_backend or record.backend or "")
+        share = max(0, 1 - record.uncached / prompt.tokens) * (tally.found_share if tally else 1)
+        return int(tokens * share)
+
+    def _block_tokens(self, backend: Backend) -> int:
+        member = self._members.get(backend.name)
+        return (member and member.stats and member.stats.block_tokens) or _DEFAULT_BLOCK_TOKENS
 
     def _was_aborted_on_request(self, record: RequestRecord) -> bool:
         """A trainer's pauses must not raise the alert for broken answers."""

@@ -34,6 +34,7 @@ class EngineStats:
     asleep: bool = False
     cache_tokens: int | None = None
     offload_tokens: int | None = None
+    block_tokens: int | None = None
     prefix_caching: bool | None = None
     tokens: float | None = None
     cache_queries: float | None = None
@@ -133,7 +134,8 @@ def parse_metrics(page: bytes, rank: int | None = None) -> EngineStats:
         elif name == "engine_sleep_state":
             stats.asleep |= labels.get("sleep_state") == "awake" and value == 0
         elif name == "cache_config_info":
-            in_blocks = _number(labels, "block_size") * _number(labels, "num_gpu_blocks")
+            stats.block_tokens = _number(labels, "block_size") or None
+            in_blocks = (stats.block_tokens or 0) * _number(labels, "num_gpu_blocks")
             tokens = _number(labels, "kv_cache_size_tokens") or in_blocks
             stats.cache_tokens = (stats.cache_tokens or 0) + tokens or None
             stats.prefix_caching = {"True": True, "False": False}.get(

@@ -15,11 +15,13 @@ import msgspec
 from xxhash import xxh3_64_intdigest as xxh3
 
 from lbproxy.scheduler.prompt import Prompt
+from lbproxy.vllm.outline import TINY_TOKENS, Layout, outline
 
-BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4  # The usual rule of thumb for English text and code.
 BLOCK_CHARS = 1024
 BLOCK_TOKENS = BLOCK_CHARS // BYTES_PER_TOKEN
-MEDIA_TOKENS = 512
+MEDIA_TOKENS = 512  # A stand-in: an image's or a sound's real size depends on the model.
+# These bound the work for one body. 4,096 full blocks are about a million tokens.
 MAX_BLOCKS = 4096
 MAX_PARTS = 8192
 MAX_NAME_CHARS = 1024
@@ -68,6 +70,8 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
             prompt.blocks, prompt.block_ends = chain.blocks, chain.ends
             prompt.tokens = chain.tokens
             prompt.prefix_key = chain.blocks[-1] if chain.key is None else chain.key
+            if chain.tokens > TINY_TOKENS:
+                prompt.outline = outline(fields, chain.messages, chain.layout())
     return prompt
 
 
@@ -104,7 +108,8 @@ class _Chain:
     """The blocks of one prompt. No block spans two messages, so a chat's chain only grows."""
 
     __slots__ = (
-        "blocks", "digest", "ends", "key", "key_due", "parts", "prefix_chars", "tokens", "width",
+        "blocks", "context", "digest", "ends", "key", "key_due", "message_ends", "messages",
+        "options", "parts", "prefix_chars", "tokens", "width",
     )  # fmt: skip
 
     def __init__(self, seed: int, prefix_chars: int) -> None:
@@ -116,21 +121,33 @@ class _Chain:
         self.width = 1  # Bytes of UTF-8 a character: wider scripts take more tokens too.
         self.key: int | None = None
         self.key_due = False  # True once the next text is the first user turn.
+        self.message_ends: list[int] = []
+        self.context: tuple[int, int, int, int, int] | None = None
+        """The digest and the tokens before the tools and after them, and the messages before."""
+
+    def layout(self) -> Layout:
+        only_system = (self.digest, self.tokens, self.digest, self.tokens, len(self.message_ends))
+        system, system_end, tools, tools_end, opening = self.context or only_system
+        head = (self.options, system, tools)
+        return Layout(head, system_end, tools_end, opening, self.message_ends, self.tokens)
 
     def add_request(self, fields: dict[str, Any]) -> None:
         for name in _TEMPLATE_FIELDS:
             if name in fields and fields[name] is not None:
                 self.digest = xxh3(_canonical([name, fields[name]]), self.digest)
+        self.options = self.digest
         if system := fields.get("system") or fields.get("instructions"):
             self._add_content(system, _SYSTEM)
         messages = fields.get("messages") or fields.get("input")
         if not (isinstance(messages, list) and messages and isinstance(messages[0], (dict, list))):
+            self.messages: list[Any] = []
             self._add_context(fields)
             self.key_due = True
             for name in _PLAIN_FIELDS:
                 self._add_content(fields.get(name), _USER)
         else:
-            self._add_messages(iter(messages[:MAX_PARTS]), fields)
+            self.messages = messages[:MAX_PARTS]
+            self._add_messages(iter(self.messages), fields)
 
     def _add_messages(self, messages: Iterator[Any], fields: dict[str, Any]) -> None:
         in_preamble = True
@@ -144,12 +161,14 @@ class _Chain:
                 self._add_text(message["content"], seed)
             else:
                 self._add_content(message, seed)
+            self.message_ends.append(self.tokens)
             if self.key is not None:
                 self._add_turns(messages)
 
     def _add_turns(self, messages: Iterator[Any]) -> None:
         """The same as `_add_content` for each, but a short, plain turn costs no call."""
         blocks, ends, digest, tokens = self.blocks, self.ends, self.digest, self.tokens
+        message_ends = self.message_ends
         for message in messages:
             try:
                 text, seed = message["content"], _TURN_SEEDS[message["role"]]
@@ -162,16 +181,20 @@ class _Chain:
                     ends.append(
                         tokens := tokens + (size // 2 * self.width - 1) // BYTES_PER_TOKEN + 1
                     )
+                    message_ends.append(tokens)
                     continue
             self.digest, self.tokens = digest, tokens
             self._add_content(message, _seed_of(message))
             digest, tokens = self.digest, self.tokens
+            message_ends.append(tokens)
         self.digest, self.tokens = digest, tokens
 
     def _add_context(self, fields: dict[str, Any]) -> None:
+        digest, tokens = self.digest, self.tokens
         for name in _CONTEXT_FIELDS:
             if name in fields and isinstance(items := fields[name], list) and items:
                 self._add_bytes(_canonical([*map(_without_cache_marks, items[:MAX_PARTS])]), 0)
+        self.context = (digest, tokens, self.digest, self.tokens, len(self.message_ends))
 
     def _add_content(self, content: Any, seed: int) -> None:
         """Add a text, token ids, a message, a part of one, or a list of any of these."""
@@ -213,6 +236,9 @@ class _Chain:
             if self.key_due:
                 self._set_key(self.digest)
             return
+        # It counts in the size only, since templates differ on which turns' reasoning they keep.
+        if type(reasoning := item.get("reasoning_content") or item.get("reasoning")) is str:
+            self.tokens += len(reasoning) * self.width // BYTES_PER_TOKEN
         content = item.get("content") or item.get("text") or item.get("thinking")
         self._add_content(content, seed)
         if len(item) > 2 or not content:

@@ -12,7 +12,7 @@ from lbproxy.observe.logs import STDERR, RequestLog
 async def line_of(monkeypatch, log_format, **fields):
     written = asyncio.Queue()
     monkeypatch.setattr(STDERR, "write", written.put_nowait)
-    RequestLog(log_format).write(None, RequestRecord("a", "/v1/chat/completions", **fields))
+    RequestLog(log_format).write(None, RequestRecord("a", "/v1/chat/completions", **fields), None)
     return await written.get()
 
 

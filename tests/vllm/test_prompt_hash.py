@@ -85,6 +85,16 @@ def test_plain_turns_hash_as_their_one_part_forms_do(texts):
     assert of(messages=plain) == of(messages=parts)
 
 
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_earlier_reasoning_counts_in_the_size_and_in_no_hash(field):
+    def turns(**reasoning):
+        return [user("a"), {"role": "assistant", "content": "b", **reasoning}, user("c")]
+
+    plain, thought = of(messages=turns()), of(messages=turns(**{field: "x" * 4000}))
+    assert (thought.blocks, thought.prefix_key) == (plain.blocks, plain.prefix_key)
+    assert thought.tokens == thought.block_ends[-1] == plain.tokens + 1000
+
+
 def test_tokens_are_estimated_by_script():
     estimates = [of(messages=[user(char * 400), user(char * 4000)]).tokens for char in "aж漢"]
     assert estimates == [1100, 2200, 3300]
@@ -94,13 +104,14 @@ NAMES = st.sampled_from(
     [
         *("model", "messages", "prompt", "input", "system", "tools", "role", "content", "text"),
         *("type", "output", "tool_calls", "name", "priority", "max_tokens", "cache_salt"),
+        *("documents", "function", "reasoning", "instructions"),
     ]
 )
 LEAVES = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
 )
 JSON = st.recursive(
-    LEAVES | st.sampled_from(["user", "system", "image"]),
+    LEAVES | st.sampled_from(["user", "system", "assistant", "image", "long\n" * 300]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),
 )
 

@@ -1,9 +1,10 @@
-"""The last minutes of the fleet and of each backend, for the dashboard."""
+"""The last minutes of the fleet and of each backend, in steps of a few seconds."""
 
 import asyncio
 import copy
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -11,11 +12,15 @@ from lbproxy.admin.status import waiting
 from lbproxy.disagg.splitter import Verdict
 from lbproxy.dispatch.progress import Progress
 from lbproxy.fleet.fleet import Fleet
+from lbproxy.fleet.member import Member
 from lbproxy.observe.bills import MINUTE_STEPS, MINUTES, STEP_SECONDS
 from lbproxy.observe.recorder import Recorder, Tally
 from lbproxy.vllm.pages import EngineStats
 
 STEPS = MINUTES * MINUTE_STEPS
+# What is left of `Hits` after each step: half after 15 s. A backend counts a prompt some seconds
+# after we do, so a shorter memory would compare different prompts.
+_MEMORY = 0.8
 
 
 class Step(msgspec.Struct, array_like=True, gc=False):
@@ -28,9 +33,68 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     ttft_count: int = 0
 
 
+@dataclass(slots=True)
+class Hits:
+    """A backend's recent cache hits, against those that it could have had."""
+
+    # In our estimated tokens.
+    sent: float = 0
+    sent_before: float = 0
+    predicted: float = 0
+    # In its own, or in ours again if it has no counters.
+    queried: float = 0
+    found: float = 0
+
+    def add(self, was: Tally, now: Tally, step: Step) -> None:
+        self.sent = _MEMORY * self.sent + now.estimated_tokens - was.estimated_tokens
+        self.sent_before = _MEMORY * self.sent_before + now.sent_before - was.sent_before
+        self.predicted = _MEMORY * self.predicted + now.predicted_hits - was.predicted_hits
+        self.queried = _MEMORY * self.queried + step.prompt_tokens
+        self.found = _MEMORY * self.found + step.cached_tokens
+
+    @property
+    def found_tokens(self) -> float:
+        """In our estimated tokens."""
+        return self.sent * self.found / self.queried if self.queried else self.predicted
+
+    @property
+    def lost_tokens(self) -> float:
+        """Those that it had been sent before, and did not find."""
+        return max(0, self.sent_before - self.found_tokens)
+
+
+@dataclass(slots=True)
+class BackendHistory:
+    """One backend's steps, and its totals at the end of the last."""
+
+    steps: deque[Step] = field(default_factory=lambda: deque(maxlen=STEPS))
+    hits: Hits = field(default_factory=Hits)
+    tally: Tally = field(default_factory=Tally)
+    stats: EngineStats | None = None
+
+    def end_step(self, tally: Tally, stats: EngineStats | None) -> Step:
+        prompt = tally.estimated_tokens - self.tally.estimated_tokens
+        cached = tally.predicted_hits - self.tally.predicted_hits
+        # A backend's counters run from its own start: only two readings of one run make a step.
+        old = self.stats
+        if old and stats and not stats.restarted_since(old) and old.cache_queries is not None:
+            queries = int((stats.cache_queries or 0) - old.cache_queries)
+            hits = int((stats.cache_hits or 0) - (old.cache_hits or 0))
+            if 0 <= hits <= queries:
+                prompt, cached = queries, hits
+        self.steps.append(
+            step := Step(tally.final_choices - self.tally.final_choices, prompt, cached)
+        )
+        self.hits.add(self.tally, tally, step)
+        self.tally, self.stats = copy.copy(tally), stats
+        return step
+
+
 class History:
+    """Ends a step every few seconds, and tells the other parts of the status."""
+
     def __init__(self, fleet: Fleet, recorder: Recorder, progress: Progress) -> None:
-        self.steps: dict[str, deque[Step]] = {}
+        self.backends: dict[str, BackendHistory] = {}
         self.fleet_steps: deque[Step] = deque(maxlen=STEPS)
         """Backends that have since left count here too, and a retried request only once."""
         self.queue_depths: deque[int] = deque(maxlen=STEPS)
@@ -39,7 +103,6 @@ class History:
         self.splits: deque[Counter[Verdict]] = deque([Counter()], maxlen=MINUTE_STEPS + 1)
         self.step_listeners: list[Callable[[], None]] = []
         self._fleet, self._recorder, self._progress = fleet, recorder, progress
-        self._totals: dict[str, tuple[Tally, EngineStats | None]] = {}
 
     async def run(self) -> None:
         while True:
@@ -48,36 +111,24 @@ class History:
 
     def sample(self) -> None:
         """End the present step."""
-        tallies, earlier = self._recorder.tallies, self._totals
-        members = self._fleet.members.values()
-        self._totals = {m.name: (copy.copy(tallies[m.name]), m.stats) for m in members}
-        self.steps = {name: self.steps.get(name) or deque(maxlen=STEPS) for name in self._totals}
-        progress = self._progress
-        for name, now in self._totals.items():
-            step = _step(*earlier.get(name, (Tally(), None)), *now)
-            step.ttft_count, seconds = progress.first_tokens.get(name, (0, 0))
-            step.ttft_ms = round(seconds * 1000)
-            self.steps[name].append(step)
-        latest = (msgspec.structs.astuple(steps[-1]) for steps in self.steps.values())
+        members, earlier, progress = self._fleet.members.values(), self.backends, self._progress
+        self.backends = {m.name: earlier.get(m.name) or BackendHistory() for m in members}
+        latest = [msgspec.structs.astuple(self._end_step_of(member)) for member in members]
         self.fleet_steps.append(Step(*map(sum, zip(*latest, strict=True))))
         self.fleet_steps[-1].requests = progress.requests
         progress.requests, progress.first_tokens = 0, {}
         self.queue_depths.append(waiting.depth(self._fleet.splitter))
         self.splits.append(self._fleet.splitter.outcomes.copy())
         self.decisions.append(dict(self._recorder.decisions))
-        for name in tallies.keys() - self._totals.keys():  # Backends that have left.
-            del tallies[name]
+        for name in self._recorder.tallies.keys() - self.backends.keys():  # Those that have left.
+            del self._recorder.tallies[name]
         for listener in self.step_listeners:
             listener()
 
-
-def _step(was: Tally, old: EngineStats | None, now: Tally, new: EngineStats | None) -> Step:
-    prompt = now.estimated_tokens - was.estimated_tokens
-    cached = now.predicted_hits - was.predicted_hits
-    # A backend's counters run from its own start: only two readings of one run make a step.
-    if old and new and not new.restarted_since(old) and old.cache_queries is not None:
-        queries = int((new.cache_queries or 0) - old.cache_queries)
-        hits = int((new.cache_hits or 0) - (old.cache_hits or 0))
-        if 0 <= hits <= queries:
-            prompt, cached = queries, hits
-    return Step(now.final_choices - was.final_choices, prompt, cached)
+    def _end_step_of(self, member: Member) -> Step:
+        history, tally = self.backends[member.name], self._recorder.tallies[member.name]
+        step, hits = history.end_step(tally, member.stats), history.hits
+        step.ttft_count, seconds = self._progress.first_tokens.get(member.name, (0, 0))
+        step.ttft_ms = round(seconds * 1000)
+        tally.found_share = min(1, hits.found_tokens / hits.predicted) if hits.predicted else 1
+        return step

@@ -90,6 +90,7 @@ class Status:
 
     def _describe(self, member: Member, faults: Counter[str] | None) -> dict[str, Any]:
         backend, stats = member.backend, member.stats
+        history = self.history.backends.get(member.name)
         reports_cache = stats is not None and stats.cache_queries is not None
         return {
             "name": member.name,
@@ -114,5 +115,5 @@ class Status:
             "pending_tokens": backend.backlog,
             "cache": self._caches.of_backend(member),
             "cache_source": "reported" if reports_cache else "predicted",
-            "history": list(self.history.steps.get(member.name, ())),
+            "history": list(history.steps) if history else [],
         }
