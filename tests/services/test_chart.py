@@ -8,7 +8,7 @@ import yaml
 
 from lbproxy import __version__
 from lbproxy.settings.schema import SECRETS, Settings
-from lbproxy.tools.check.command import _try_redis
+from lbproxy.tools.check.findings import try_redis
 from tests.services.chart import (
     CHART,
     EVERYTHING,
@@ -147,7 +147,7 @@ async def test_by_default_its_replicas_find_each_other_through_its_valkey(lab, t
         backend = await lab.backend()
         for replica in [await lab.proxy([backend], redis_url=url) for _ in range(2)]:
             await replica.reaches("peers", 1)
-        assert "cannot be used" in await _try_redis(f"redis://127.0.0.1:{port}")
+        assert "cannot be used" in await try_redis(f"redis://127.0.0.1:{port}")
 
 
 def test_the_autoscaler_follows_its_own_releases_requests_and_the_working_set(tmp_path):

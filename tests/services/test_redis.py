@@ -10,7 +10,7 @@ import pytest
 
 from lbproxy.fleet.fleet import Scope
 from lbproxy.replicas import Update, connect
-from lbproxy.tools.check.command import _try_redis
+from lbproxy.tools.check.findings import try_redis
 from tests.admin.control import ADAPTER, LOAD, CachingEngine, delay
 from tests.support.agents import Agents, small_server
 from tests.support.backend import answer, hold
@@ -218,7 +218,7 @@ async def test_a_read_replica_gets_a_warning(lab, redis):
     await redis.kill()
     await redis.start("--replicaof", "127.0.0.1", str(nobody.port))
     assert "read replica" in (await replica(lab, [await lab.backend()], redis)).log
-    assert "read replica" in await _try_redis(redis.url)
+    assert "read replica" in await try_redis(redis.url)
 
 
 async def test_a_cluster_works_with_any_database_number(lab, redis):
@@ -242,10 +242,10 @@ async def test_tls_takes_a_plain_private_ca_and_checks_the_name(redis, tmp_path)
     )
 
     async def works():
-        return await _try_redis(f"rediss://127.0.0.1:{port}?ssl_ca_certs={authority}") is None
+        return await try_redis(f"rediss://127.0.0.1:{port}?ssl_ca_certs={authority}") is None
 
     await until(works)
-    assert "mismatch" in await _try_redis(f"rediss://localhost:{port}?ssl_ca_certs={authority}")
+    assert "mismatch" in await try_redis(f"rediss://localhost:{port}?ssl_ca_certs={authority}")
 
 
 def unused_port():

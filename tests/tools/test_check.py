@@ -47,8 +47,8 @@ async def test_each_kind_of_trouble_gets_advice(lab, lbproxy, tmp_path):
 
 
 async def test_an_embedding_model_needs_no_cache_but_names_must_exist(lab, lbproxy, tmp_path):
-    (tmp_path / "tenants").write_text('[tenants.default]\nmodels = ["m", "prod", "prdo"]')
-    (tmp_path / "models").write_text("[aliases]\nprod = { m = 9, typo = 1, retired = 0 }")
+    (tmp_path / "tenants").write_text('[tenants.default]\nmodels = ["m", "prod", "prdo", "gpt-5"]')
+    (tmp_path / "models").write_text('[aliases]\n"gpt-*" = "m"\nprod = {m = 9, typo = 1, old = 0}')
     backend = await lab.backend(behave=lambda r: r.reply(405 if "embed" in r.target else 404))
     backend.metrics = METRICS.replace('prefix_caching="True"', 'prefix_caching="False"')
     files = ("--tenants-file", "tenants", "--models-file", "models")
@@ -57,6 +57,18 @@ async def test_an_embedding_model_needs_no_cache_but_names_must_exist(lab, lbpro
         "- The alias 'prod' leads to 'typo', which no backend serves.",
         "- The tenant 'default' may use 'prdo', which is no model and no alias.",
     ]
+
+
+async def test_a_backend_without_a_tool_parser_is_named(lab, lbproxy):
+    def refuse(message):  # As vLLM 0.32.0 words it.
+        return lambda request: request.reply(400, {"error": {"message": message, "code": 400}})
+
+    needs = '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
+    lacking = await lab.backend(behave=refuse(needs))
+    having = await lab.backend(behave=refuse("max_tokens=2147483647 cannot be greater than"))
+    run = await lbproxy("check", "--backends", lacking.url, having.url)
+    assert (run.code, re.findall(r"(\S+): it has no tool parser", run.stdout)) == (0, [lacking.url])
+    assert lacking.requests[0].json["tool_choice"] == "auto"
 
 
 async def test_no_usable_backend_exits_1_and_bad_settings_2(lab, lbproxy):

@@ -45,7 +45,9 @@ async def test_check_blames_only_the_pair_whose_transfer_failed(lab, lbproxy):
     sound, cut_off = await lab.backends(2, behave=pair.prefill)
 
     def decode(request):
-        if handle_of(request) in [leg.handle for leg in sound.requests]:
+        if "tools" in request.json:  # The probe for a tool parser.
+            return request.reply(400)
+        if handle_of(request) in [leg.handle for leg in sound.requests if "tools" not in leg.json]:
             return pair.decode(request)
         failed.append(request)
         return pair.generate(request)
