@@ -20,6 +20,8 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
+import msgspec
+
 from lbproxy.admin.control_calls import ControlCalls, Result, Results, servers_of, succeeded
 from lbproxy.fleet.commands import MAX_ENDED, FleetCommand, FleetCommands
 from lbproxy.fleet.fleet import Fleet
@@ -158,6 +160,8 @@ class Adapters:
             if (reset := await self._reset(server, _FULL_RESET)).succeeded:
                 return loaded
             await asyncio.sleep(RESET_GAP)
+        if (in_force := self._latest_command(command.name)) and not in_force.replaces:
+            self._calls.issue(msgspec.structs.replace(in_force, replaces=True))  # For `_restore`.
         await send(UNLOAD, json.dumps({"lora_name": command.name}).encode())
         return Result(502, f"Unloaded, since the prefix cache could not be reset: {reset.body}")
 

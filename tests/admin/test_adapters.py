@@ -167,6 +167,17 @@ async def test_a_server_whose_reset_fails_does_not_keep_the_adapter(lab, monkeyp
     assert {await proxy.where(TUNED) for _ in range(2)} == {sound.url}
 
 
+async def test_an_adapter_that_comes_back_after_a_failed_reset_gets_one(lab, monkeypatch):
+    monkeypatch.setattr(adapters, "RESET_GAP", 0)
+    monkeypatch.setattr(adapters, "RELOAD_SECONDS", 0)
+    engine, proxy = await used_adapter(lab)
+    engine.busy, engine.resets = True, 500
+    assert (await fleet(proxy, LOAD, IN_PLACE))[0] == 502
+    engine.resets = 200
+    await until(lambda: engine.weights > 2 and "tuned" in proxy.core.fleet.catalog.named)
+    assert await weights(proxy.post(TUNED)) == engine.weights
+
+
 async def test_an_adapter_for_vllms_resolver_is_forwarded_once_its_source_names_it(lab):
     backend = await lab.backend()
     proxy = await lab.proxy([f"{backend.url}?model=on-demand"])
