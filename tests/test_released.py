@@ -13,7 +13,8 @@ from lbproxy.settings import Settings, load_settings
 from tests.support.backend import FIXTURES
 from tests.support.lab import LBPROXY, chat, clean_environment
 
-RELEASED = Path(__file__).parent / "fixtures/v0.1.0"
+ROOT = Path(__file__).parents[1]
+RELEASED = ROOT / "tests/fixtures/v0.1.0"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
 ADMIN = {"Authorization": "Bearer boss"}
 USAGE = {"usage": {"prompt_tokens": 3, "completion_tokens": 1}}
@@ -21,7 +22,7 @@ USAGE = {"usage": {"prompt_tokens": 3, "completion_tokens": 1}}
 
 async def output_of(*command, **variables):
     process = await asyncio.create_subprocess_exec(
-        *command, env=clean_environment(**variables), cwd=RELEASED, stdout=asyncio.subprocess.PIPE
+        *command, env=clean_environment(**variables), cwd=ROOT, stdout=asyncio.subprocess.PIPE
     )
     output, _ = await process.communicate()
     assert process.returncode == 0
@@ -44,7 +45,7 @@ async def surface(lab, program):
         usage = await output_of(*program, command, "--help")
         found[f"flags of {command}"] = set(re.findall(r"(?m)^  (--[\w-]+)", usage))
     played = await output_of(
-        *(*program, "simulate", "--trace", "trace.jsonl", "--json"),
+        *(*program, "simulate", "--trace", RELEASED / "trace.jsonl", "--json"),
         *("--strategy", "examples.own_strategy:SoonestToken"),
     )
     found["simulate --json"] = paths(json.loads(played))
@@ -118,7 +119,7 @@ async def test_the_examples_run(lab):
     demo = await lab.process(
         [],
         command=["demo"],
-        env={"PYTHONPATH": str(RELEASED)},
+        env={"PYTHONPATH": str(ROOT)},
         strategy="examples.own_strategy:SoonestToken",
         queue_order="examples.own_order:StreamsFirst",
         max_backend_inflight=2,

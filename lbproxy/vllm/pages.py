@@ -15,7 +15,7 @@ Cards = dict[str, dict[str, Any]]
 
 _SAMPLE = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:cache|kv_offload)_config_info|engine_sleep_state"
-    rb"|(?:prompt|generation)_tokens_total|(?:gpu_)?prefix_cache_(?:queries|hits)_total"
+    rb"|(?:prompt|generation)_tokens_total|prefix_cache_(?:queries|hits)_total"
     rb"|external_prefix_cache_hits_total|num_requests_(?:running|waiting)"
     rb"|nixl_(?:bytes_transferred_sum|num_failed_transfers_total)"
     rb"|prompt_tokens_cached_by_source_total"
@@ -26,7 +26,7 @@ _LABEL = re.compile(r'(\w+)="([^"]*)"')
 
 @dataclass(slots=True)
 class EngineStats:
-    """None stands for a figure that the page does not give."""
+    """The figures that we use from one scrape of `/metrics`. None if the page lacks one."""
 
     started_at: float | None = None
     engines: int | None = None
@@ -58,6 +58,7 @@ class EngineStats:
         return self.started_at is not None or self.tokens is not None
 
     def reading_since(self, earlier: "EngineStats") -> Reading | None:
+        """What its prefix cache was asked for, and found, between the two scrapes."""
         if self.cache_queries is None or earlier.cache_queries is None or self.cache_hits is None:
             return None
         queried = self.cache_queries - earlier.cache_queries
@@ -159,7 +160,7 @@ def _samples(page: bytes) -> Iterator[tuple[str, dict[str, str], float]]:
         except ValueError:
             continue
         if math.isfinite(value):
-            short_name = name.decode().removeprefix("vllm:").removeprefix("gpu_")
+            short_name = name.decode().removeprefix("vllm:")
             yield short_name, dict(_LABEL.findall(labels.decode(errors="replace"))), value
 
 

@@ -80,6 +80,7 @@ def test_a_real_metrics_page_is_read():
         running=2,
         waiting=4,
         cache_tokens=23_296,
+        block_tokens=32,
         prefix_caching=True,
         tokens=7969 + 262,
         cache_queries=7969,
@@ -88,6 +89,11 @@ def test_a_real_metrics_page_is_read():
         prefill_tokens=5953,
         pulled_tokens=0,
     )
+
+
+def test_a_counter_that_also_has_its_deprecated_name_counts_once():
+    page = b"vllm:gpu_prefix_cache_hits_total 32\nvllm:prefix_cache_hits_total 32\n"
+    assert parse_metrics(page).cache_hits == 32
 
 
 def test_metrics_are_summed_over_engines_or_taken_for_one_rank():
