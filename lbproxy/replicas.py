@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 CHANNEL = "lbproxy:2"  # Change it with `Update`, so that two versions ignore each other.
 MIN_GAP = 0.005  # Between updates; longer for a large fleet, whose updates cost more.
 GAP_PER_BACKEND = 0.000_05
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.02  # Between updates while a request waits for its first token.
 HEARTBEAT_SECONDS = 0.5
-EXPIRY_SECONDS = 2.0
+EXPIRY_SECONDS = 2.0  # Four missed heartbeats: the other replica, or the connection, is gone.
 RECONNECT_SECONDS = 0.5
 MAX_UNSENT_COMMANDS = 10_000
 
@@ -88,6 +88,7 @@ def connect(url: str) -> tuple[Redis, str]:
 
 
 async def one_way_warning(redis: Redis) -> str | None:
+    """Warn if what we publish there would not reach the other replicas."""
     with contextlib.suppress(ResponseError):  # A managed Redis may forbid INFO.
         info = await redis.info()
         if info.get("role") == "slave" and not info.get("cluster_enabled"):
@@ -175,7 +176,7 @@ class Replicas:
                 sent = state
                 await redis.publish(channel, msgspec.msgpack.encode(update))
             await asyncio.sleep(MIN_GAP + GAP_PER_BACKEND * len(backends))
-            # A first token changes the load with no news of it.
+            # A first token changes the load without setting `_news`, so look for that.
             waiting = any(pending for _, pending in loads.values())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS if waiting else HEARTBEAT_SECONDS):

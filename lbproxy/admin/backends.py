@@ -1,4 +1,4 @@
-"""An admin's changes to the fleet."""
+"""`/admin/add`, `/admin/remove`, `/admin/drain` and `/admin/undrain`."""
 
 import logging
 
@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class _Change(msgspec.Struct):
+    """The body of each."""
+
     backend: str
 
 

@@ -1,6 +1,7 @@
-"""Which backends exist and are fit, and what becomes of a request that fails on one.
+"""Which backends exist, and which of them can take requests.
 
-Sources yield `Target`s. The `Fleet` keeps a `Member` for each, whose `Health` is fed by probes
-and by traffic, and tells the scheduler. The `Dispatcher` gives each request a `Ticket`: its one
-way to a backend, and to another if that one fails.
+`sources/` lists servers as `Target`s. The `Fleet` keeps a `Member` for each backend, and passes its
+changes on to the scheduler. A member's `Health` follows the `Prober`, the `StallJudge` and the
+outcomes of requests. The `Catalog` knows who serves which model, and `FleetCommands` applies an
+admin's pauses, aborts and adapters.
 """

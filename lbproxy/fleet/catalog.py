@@ -1,4 +1,4 @@
-"""The fleet's models."""
+"""Which models the fleet serves, and with what context lengths."""
 
 import asyncio
 import math
@@ -14,12 +14,14 @@ from lbproxy.scheduler.backend import Backend, Standing
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.vllm.pages import Cards, parse_models
 
-REFRESH_GAP = 1.0
-REFRESH_WAIT = 2.0
-MAX_LOCKED_READS = 16
+REFRESH_GAP = 1.0  # An unknown model has all lists read again, but no more often than this.
+REFRESH_WAIT = 2.0  # The longest that its request waits for them.
+MAX_LOCKED_READS = 16  # Backends that one caller's `GET /v1/models` may have us ask with its key.
 
 
 class Catalog:
+    """The members' `/v1/models` lists, taken together."""
+
     def __init__(self, members: Collection[Member], prober: Prober) -> None:
         self.named: set[str] = set()
         """Every model that a backend or a source has named, until it is unloaded everywhere."""
@@ -51,7 +53,7 @@ class Catalog:
             self._set_context(model, member.backend, None)
 
     def too_short_for(self, prompt: Prompt) -> set[Backend]:
-        """Token counts are estimates, so the longest contexts are never ruled out."""
+        """The backends whose context is too short. Never the longest: we only estimate tokens."""
         lengths = self.uneven[prompt.model]
         needed = min(prompt.tokens + (prompt.max_tokens or 0), max(lengths.values()))
         short = {backend for backend, length in lengths.items() if length < needed}
@@ -59,6 +61,7 @@ class Catalog:
         return short if any(other.standing is not Standing.OUT for other in others) else set()
 
     def no_longer_than(self, member: Member, model: str | None) -> set[Backend]:
+        """The backends that would also refuse a prompt that was too long for this member."""
         lengths = self.uneven.get(model, {})
         own = lengths.get(member.backend, math.inf)
         return {each.backend for each in self._members if lengths.get(each.backend, 0) <= own}
@@ -85,7 +88,7 @@ class Catalog:
             raise unknown_model(model)
 
     def require_known(self, model: str) -> None:
-        """The same, by the lists as they were last read."""
+        """Like `require`, but without reading the lists again."""
         if model not in self.named and self._all_listed():
             raise unknown_model(model)
 
@@ -137,7 +140,7 @@ class Catalog:
         try:
             await survey(reachable, partial(self._prober.read_models, urgent=True))
         finally:
-            # Made-up names must leave a large fleet's routine reads half of the time.
+            # Rest as long as this took, or made-up model names would crowd out routine reads.
             now = self._loop.time()
             self._refresh, self._next_refresh = None, now + max(REFRESH_GAP, now - started)
 

@@ -35,9 +35,9 @@ class FleetCommand(msgspec.Struct, frozen=True):
     urls: tuple[str, ...] = ()
     """The servers that it has reached."""
     answer_ids: tuple[str, ...] = ()
-    """For an abort: the answers that it names. None means all."""
+    """For an abort: the answers that it names, or empty for all."""
     name: str = ""
-    """For an adapter, like the next three fields."""
+    """For an adapter, as are the next three fields."""
     body: bytes = b""
     """The body of the call that loads it."""
     replaces: bool = False

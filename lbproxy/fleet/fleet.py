@@ -26,8 +26,9 @@ from lbproxy.upstream.pool import Pool
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 2.0  # The longest that a change waits for its new backends' first probes.
-EASE_SECONDS = 30
-EASE_START = 0.1
+# A backend that joins a busy fleet begins at this share of its weight, and takes this long to reach
+# all of it. At full weight, with no load, it would get every new prompt at once.
+EASE_START, EASE_SECONDS = 0.1, 30
 _RING_BATCH = 4  # Backends put on or taken off the ring between two turns of the event loop.
 _ADMIN = "admin"
 
@@ -35,28 +36,30 @@ T = TypeVar("T")
 
 
 class Scope(Enum):
-    """Which of a backend's attempts are given up."""
+    """Which of a backend's open requests `Fleet.abandon` is about."""
 
-    TRANSFERS = auto()  # Those that ask for a handle or carry one, and have no output yet.
-    WAITING = auto()
+    TRANSFERS = auto()  # Those on either side of a KV transfer that have no output yet.
+    WAITING = auto()  # Those that have no output yet.
     ALL = auto()
     ABORTED = auto()  # An admin has told the backend to abort these requests.
 
 
 class Fleet:
+    """The current members, and the one place where backends join and leave."""
+
     def __init__(
         self, scheduler: Scheduler, pool: Pool, credentials: bytes, health_interval: float
     ) -> None:
         self.scheduler, self.splitter = scheduler, Splitter(scheduler)
-        """The first has the decoders, which without roles are all backends."""
-        self.has_roles = False  # It stays set: decoders keep their connector when a pool empties.
+        """`scheduler` has all backends but the prefill servers, which are in `splitter`."""
+        self.has_roles = False  # Never unset: without prefill servers, decoders keep a connector.
         self.members: dict[Endpoint, Member] = {}
         self.prober = Prober(pool, credentials, health_interval, self.splitter, self._on_sleep)
         self.catalog = Catalog(self.members.values(), self.prober)
         self.abandon_listeners: list[Callable[[str, Scope, Sequence[str]], None]] = []
         self.change_listeners: list[Callable[[Member], None]] = []
         """Each hears of a member's change before the scheduler does."""
-        # Holds a removed member while a request does, so that a rejoin finds its counts.
+        # Also has removed members with open requests, so that one that rejoins keeps its load.
         self.by_name: WeakValueDictionary[str, Member] = WeakValueDictionary()
         self._listings: dict[object, list[Target]] = {_ADMIN: []}
         self._removed: set[str] = set()
@@ -103,7 +106,7 @@ class Fleet:
         return self.splitter.scheduler_of(member.backend)
 
     def is_up(self, member: Member) -> bool:
-        """Whether it takes requests: it is fit, or it is the last resort of one of its models."""
+        """Whether it takes requests: it is healthy, or one of its models has no better backend."""
         backend = member.backend
         if backend.standing is not Standing.RESERVE:
             return backend.standing is not Standing.OUT
@@ -115,7 +118,7 @@ class Fleet:
         )
 
     def bound(self, member: Member) -> float | None:
-        """Its present load bound, among the backends of its first model; None while it is unfit."""
+        """Its load bound among the backends of its first model, or None if it is not healthy."""
         backend, policy = member.backend, self.scheduler.policy
         group = self.scheduler.backend_set.group(
             next(iter(member.cards or member.options.models), None)
@@ -125,7 +128,10 @@ class Fleet:
         return policy.bound(backend, policy.load_per_weight(group) * backend.weight)
 
     def abandon(self, member: Member, scope: Scope, answer_ids: Sequence[str] = ()) -> None:
-        """`answer_ids` narrows `Scope.ABORTED` to the answers that an admin has named."""
+        """Tell the processes that relay requests to stop expecting these from the backend.
+
+        `answer_ids` narrows `Scope.ABORTED` to the answers that an admin has named.
+        """
         for listener in self.abandon_listeners:
             listener(member.name, scope, answer_ids)
 
@@ -136,6 +142,7 @@ class Fleet:
         self.prober.pool.close()
 
     def _wanted(self) -> dict[Endpoint, Options]:
+        """The backends that should be members: one for each rank. The first listing counts."""
         wanted: dict[Endpoint, Options] = {}
         for target in roles_first(chain.from_iterable(self._listings.values())):
             endpoint, options = target.endpoint, target.options
@@ -160,11 +167,11 @@ class Fleet:
         probes: list[asyncio.Event] = []
         changed = [e for e, o in wanted.items() if (m := self.members.get(e)) and m.options != o]
         for endpoint in changed:
-            self._reweigh(self.members[endpoint], wanted[endpoint])
+            self._change_options(self.members[endpoint], wanted[endpoint])
             await asyncio.sleep(0)
         for endpoints in _batches([e for e in wanted if e not in self.members]):
             await asyncio.sleep(0)
-            joining = [self._admit(e, wanted[e], at_start) for e in endpoints]
+            joining = [self._join(e, wanted[e], at_start) for e in endpoints]
             for scheduler, backends in self._by_scheduler(joining).items():
                 scheduler.add(backends)
             for member in joining:
@@ -181,7 +188,7 @@ class Fleet:
                 scheduler.remove(backends)
             await asyncio.sleep(0)
 
-    def _admit(self, endpoint: Endpoint, options: Options, at_start: bool) -> Member:
+    def _join(self, endpoint: Endpoint, options: Options, at_start: bool) -> Member:
         member = self.by_name.get(endpoint.name)
         if member is None or member.endpoint != endpoint:
             member = self.by_name[endpoint.name] = Member(endpoint, options, self._on_change)
@@ -190,23 +197,23 @@ class Fleet:
         member.leaving, member.present_at_start = False, at_start
         member.drained = endpoint.url in self._drained
         self.members[endpoint] = member
-        self._cast(member)
+        self._assign_role(member)
         member.sync()
         return member
 
-    def _reweigh(self, member: Member, options: Options) -> None:
+    def _change_options(self, member: Member, options: Options) -> None:
         member.options = options
         former = self.scheduler_of(member)
         if member.backend.is_prefiller == (options.role == PREFILL):
             former.backend_set.remove([member.backend])
         else:
             former.remove([member.backend])
-            self._cast(member)
+            self._assign_role(member)
         self.scheduler_of(member).backend_set.add({member.backend: options.weight})
         member.sync()
         self.scheduler_of(member).refresh()
 
-    def _cast(self, member: Member) -> None:
+    def _assign_role(self, member: Member) -> None:
         backend, is_prefiller = member.backend, member.options.role == PREFILL
         if backend.is_prefiller != is_prefiller:  # Each scheduler numbers its own caches.
             backend.is_prefiller, backend.cache.id = is_prefiller, 0
@@ -248,7 +255,7 @@ class Fleet:
         self.scheduler_of(member).refresh()
 
     def _on_sleep(self, member: Member) -> None:
-        """What waits on a paused engine will be served in the end, so it moves only for a gain."""
+        """Retry its waiting requests elsewhere, unless it is only paused and has no stand-in."""
         has_peers = self.scheduler.backend_set.group(next(iter(member.cards or ()), None)).members
         if not member.admin_paused and (has_peers or member.health.state is State.ASLEEP):
             self.abandon(member, Scope.WAITING)

@@ -19,22 +19,25 @@
 
 A failure is first a *doubt*. It becomes a *strike* if the request then succeeds elsewhere, and is
 dropped otherwise, so a request that fails everywhere ejects nobody. While three doubts and strikes
-stand, the backend is a last resort, since a retry's verdict can be minutes away. "Busy" counts for
-nothing, and a 4xx only if a peer then serves the same request.
+stand, the backend is a last resort, since a retry's verdict can be minutes away. An overloaded
+backend's refusal counts for nothing, and a 4xx only if a peer then serves the same request.
 """
 
 from enum import Enum
 
 from lbproxy.scheduler.backend import Standing
 
+# One lost probe or failed request is chance. With these in a row, we stop sending.
 MISSES = 3
 STRIKES = 3
-OVERRUN_SECONDS = 5.0
-FIRST_BACKOFF = 2.0
+OVERRUN_SECONDS = 5.0  # How long a full accept queue may last before the host counts as gone.
+FIRST_BACKOFF = 2.0  # Until an ejected or stalled backend is tried again. It doubles each time.
 MAX_BACKOFF = 30.0
 
 
 class State(Enum):
+    """See the table at the top of this file."""
+
     STARTING = "starting"
     UP = "up"
     DOWN = "down"
@@ -50,6 +53,8 @@ _LAST_RESORTS = (State.SILENT, State.EJECTED, State.PAUSED)
 
 
 class Health:
+    """The state machine above. It does no I/O: its methods are the events, and take the time."""
+
     def __init__(self) -> None:
         self.state = State.STARTING
         self.cause = ""
@@ -85,15 +90,16 @@ class Health:
 
     def probe_failed(self, cause: str) -> None:
         """One 5xx may come from a sidecar, while the server behind it works."""
-        self._falter(cause, is_down=self.misses > 0)
+        self._probe_went_wrong(cause, is_down=self.misses > 0)
 
     def connect_timed_out(self, now: float) -> None:
-        """A full accept queue looks like a vanished host, but passes."""
+        """A full accept queue looks like a vanished host at first, so only time tells."""
         if not (self.misses and self._missing_since):
             self._missing_since = now
-        self._falter("connecting to it times out", now - self._missing_since >= OVERRUN_SECONDS)
+        is_down = now - self._missing_since >= OVERRUN_SECONDS
+        self._probe_went_wrong("connecting to it times out", is_down)
 
-    def _falter(self, cause: str, is_down: bool) -> None:
+    def _probe_went_wrong(self, cause: str, is_down: bool) -> None:
         self.misses += 1
         if is_down or self.state in (State.STARTING, State.DOWN):
             self.refused(cause)
@@ -105,7 +111,7 @@ class Health:
         self._cuts.clear()
 
     def served(self) -> bool:
-        """Return whether that changed anything."""
+        """It has produced output for a request. Return whether that changed anything."""
         self.misses = 0
         if self.state is State.UP and not self.doubts and not self._strikes:
             return False
@@ -120,7 +126,7 @@ class Health:
             self._backoff = FIRST_BACKOFF
 
     def cut(self, prompt: object, now: float) -> None:
-        """An answer broke off. Its prompt may be the cause, so that counts only once."""
+        """An answer broke off. The prompt may be the cause, so each prompt counts only once."""
         if self.state in (State.UP, State.TRIAL):
             if len(self._cuts) < STRIKES:
                 self._cuts.add(prompt)
@@ -134,10 +140,12 @@ class Health:
             self._cuts.add(object())
 
     def doubt(self, request: object) -> None:
+        """A request has failed here, and we do not know yet whose fault that was."""
         if self.state in (State.UP, State.TRIAL):
             self.doubts.add(request)
 
     def settle(self, request: object, served_elsewhere: bool, now: float, cause: str) -> None:
+        """That request has ended: its doubt becomes a strike, or is dropped."""
         if request not in self.doubts:
             return
         self.doubts.remove(request)

@@ -16,7 +16,10 @@ RECOMPUTE_REPORTS = 3
 
 
 class Member:
-    """Change its facts, then call `sync` to pass them on to the scheduler's `Backend`."""
+    """One backend of the fleet: a vLLM server, or one of its data-parallel ranks.
+
+    After changing an attribute, call `sync` to pass it on to the scheduler's `Backend`.
+    """
 
     def __init__(
         self,
@@ -29,23 +32,24 @@ class Member:
         self.backend = Backend(self.name, options.weight)
         self.backend.standing = Standing.OUT
         self.health = Health()
-        self.cards: Cards | None = None
+        self.cards: Cards | None = None  # Its `/v1/models`, once that has been read.
         self.models_status: int | None = None  # Of the latest read; 0 if it had no answer.
         self.stats: EngineStats | None = None
-        self.last_token = 0.0
+        self.last_token = 0.0  # When its present silence began.
         self.probes_while_down = 0
-        self.drained = self.leaving = self.present_at_start = False
-        self.has_served = self.is_refusing = False  # The latter: its latest answer was a 4xx.
+        self.drained = self.present_at_start = self.has_served = False
+        self.leaving = False  # No source lists it, and it is about to be removed.
+        self.is_refusing = False  # Its latest answer was a 4xx.
         self.tells_pauses = True  # Until `/is_paused` turns out not to exist.
-        self.admin_paused = False  # An admin has paused it, or put it to sleep, through the proxy.
+        self.admin_paused = False  # A call through `/admin/fleet` makes its new requests wait.
         self.in_control_call = False  # It has yet to answer a call through `/admin/fleet`.
         self.recomputing = 0
         """After a control call: how many reports in a row must still show tokens."""
         self.models_asked_at = self.pause_asked_at = 0.0  # Of the answers that are in use.
         self.aborted_at = -1.0  # When an admin last had it abort requests.
-        self.legs = 0  # Prompts that it computes for decoders.
-        self.leases = 0  # Handles of a prefill backend for which it may still keep blocks.
-        self.ease = 1.0
+        self.legs = 0  # Prompts that it is prefilling for decode servers.
+        self.leases = 0  # Prefilled prompts whose KV blocks may still be pinned on it.
+        self.ease = 1.0  # The share of its weight that it has reached since it joined.
         self._on_change = on_change
         self._logged = State.STARTING
         self._synced: tuple[object, ...] = ()
@@ -61,7 +65,7 @@ class Member:
         return rank is not None and engines is not None and rank >= engines
 
     def woke_since(self, moment: float) -> bool:
-        """Whether an admin has ended its hold since, so that an answer from then is stale."""
+        """Whether an admin's pause has ended since, which outdates a probe from then."""
         return not self.admin_paused and moment <= self.backend.paused_until
 
     def expect_recompute(self, now: float) -> None:
@@ -81,9 +85,8 @@ class Member:
         backend.standing = self._standing()
         listed = self.cards is not None or self.options.models
         backend.models = {*(self.cards or ()), *self.options.models} if listed else None
-        if (
-            self.admin_paused and backend.models
-        ):  # A trainer unloads an adapter to load its next step.
+        if self.admin_paused and backend.models:
+            # A trainer may unload an adapter to load its next version, so its requests must wait.
             backend.models = {*backend.models, *earlier_models}
         # Reading a thousand lists takes 20 s, and the first few read must not get all the traffic.
         backend.presumed = self.present_at_start and self.models_status is None and not listed

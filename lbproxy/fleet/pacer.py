@@ -3,11 +3,13 @@
 import asyncio
 from collections import deque
 
-READS_PER_SECOND = 50
+READS_PER_SECOND = 50  # Over the whole fleet, so that a large one cannot keep the proxy busy.
 _GAP = 1.05 / READS_PER_SECOND  # A little wider, so that jitter cannot fit one more in a second.
 
 
 class Pacer:
+    """A rate limiter with two queues. Urgent reads go first."""
+
     def __init__(self) -> None:
         self._urgent: deque[asyncio.Future[None]] = deque()
         self._routine: deque[asyncio.Future[None]] = deque()
@@ -17,14 +19,14 @@ class Pacer:
         turn = asyncio.get_running_loop().create_future()
         (self._urgent if urgent else self._routine).append(turn)
         if not self._busy:
-            self._admit()
+            self._release_next()
         await turn
 
-    def _admit(self) -> None:
+    def _release_next(self) -> None:
         self._busy = False
-        while line := self._urgent or self._routine:
-            if not (turn := line.popleft()).done():
+        while queue := self._urgent or self._routine:
+            if not (turn := queue.popleft()).done():
                 turn.set_result(None)
                 self._busy = True
-                asyncio.get_running_loop().call_later(_GAP, self._admit)
+                asyncio.get_running_loop().call_later(_GAP, self._release_next)
                 return

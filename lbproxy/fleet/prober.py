@@ -19,17 +19,21 @@ from lbproxy.vllm.pages import EngineStats, parse_metrics, parse_models, ranks_w
 log = logging.getLogger(__name__)
 
 READ_TIMEOUT = 5.0
-MIN_PROBE_TIMEOUT = 1.0
-MIN_PROBE_GAP = 0.1
+MIN_PROBE_TIMEOUT = 1.0  # Or a short health interval would take a busy server for a silent one.
+MIN_PROBE_GAP = 0.1  # An extra probe waits this long, so that a burst of failures shares one.
 CANARY_TIMEOUT = 30.0
-_SLOTS = 16  # Probes fall due together at this many moments an interval: waking costs the most.
+# Probes are sent in this many batches an interval, since waking the loop costs more than a probe.
+_SLOTS = 16
 _PAUSED = re.compile(rb'"is_paused": ?true')
 _AWAKE = re.compile(rb'"is_sleeping": ?false')
 _UNSEEN = (State.STARTING, State.DOWN)
 
 
 class Prober:
-    """The scheduler and `on_sleep` hear of what the pages reveal."""
+    """Polls each member, and updates it and its scheduler.
+
+    `on_sleep` is called whenever a member turns out to be asleep or paused.
+    """
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class Prober:
     def _soon(
         self, member: Member, what: str, ask: Callable[[], Awaitable[None]]
     ) -> asyncio.Task[None]:
-        """An extra question, shared by all who want it before it is asked."""
+        """Schedule a read outside the routine. Callers share one that has not been sent yet."""
 
         async def wait_and_ask() -> None:
             await asyncio.sleep(MIN_PROBE_GAP)
@@ -138,6 +142,7 @@ class Prober:
         return page is not None and _AWAKE.search(page.body) is not None
 
     def _learn(self, member: Member, earlier: EngineStats, stats: EngineStats) -> None:
+        """Give the scheduler the prefill speed and the cache hits between two scrapes."""
         tokens = (stats.prefill_tokens or 0) - (earlier.prefill_tokens or 0)
         seconds = (stats.prefill_seconds or 0) - (earlier.prefill_seconds or 0)
         # vLLM books a transfer as a prefill of almost no time, and a failed one as many minutes.
@@ -148,7 +153,7 @@ class Prober:
             self._scheduler_of(member.backend).read_cache(member.backend, reading)
 
     async def _look_for_restart(self, member: Member, timeout: float) -> None:
-        """After an outage. Where no metric tells, one that lasted is taken for a restart."""
+        """Forget its cache if it has restarted. Without metrics, a long outage counts as that."""
         earlier = member.stats
         if earlier and earlier.shows_restarts:
             await self.read_metrics(member, urgent=True, timeout=timeout)
@@ -231,7 +236,7 @@ class Prober:
             member.sync()
 
     async def ask_for_token(self, member: Member, credentials: bytes = b"") -> bool:
-        """A 4xx counts as one: only a real request can tell more."""
+        """Return whether it generated one. A 4xx counts too, since it shows no stall."""
         body: dict[str, object] = {"prompt": "Hi", "max_tokens": 1}
         if member.cards:
             body["model"] = next(iter(member.cards))

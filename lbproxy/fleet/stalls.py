@@ -27,12 +27,12 @@ from lbproxy.fleet.fleet import Fleet, Scope
 from lbproxy.fleet.health import State
 from lbproxy.fleet.member import RECOMPUTE_REPORTS, Member
 
-REPORT_SECONDS = 1.0
-DOWN_SECONDS = 2.0
-FROZEN_SECONDS = 3.0
-MISSED_TOKENS = 20
+REPORT_SECONDS = 1.0  # How often each process reports its `Activity`.
+DOWN_SECONDS = 2.0  # A server that is shutting down has closed its port, but may still send tokens.
+# Streams that kept a pace count as stopped after both this time and this many of their usual gaps.
+FROZEN_SECONDS, MISSED_TOKENS = 3.0, 20
 RECOMPUTE_SECONDS = 60.0  # If the stall timeout is shorter. A guess: we do not see the contexts.
-PREFILL_SECONDS, PREFILL_MARGIN = 10.0, 4
+PREFILL_SECONDS, PREFILL_MARGIN = 10.0, 4  # A prefill server gets 10 s, and 4 times our estimate.
 # On a CPU, 27 tokens are prefilled in the time of one decoded; on a GPU, hundreds.
 PREFILLED_PER_STEP = 16
 _UNANSWERING = (State.SILENT, State.DOWN)
@@ -42,12 +42,14 @@ class Activity(msgspec.Struct, gc=False, array_like=True):
     """What one process has open on one backend. Times are the event loop's."""
 
     progressed: bool = False
+    """Whether any output has arrived since the last report."""
     oldest_stream: float = inf
     oldest_call: float = inf
+    """When the oldest request that is not streamed was sent."""
     token_gap: float = 0.0
     """The mean time between tokens of the slowest stream that has shown a pace."""
     longest_prefill: int = 0
-    """The most uncached tokens of a request that has no output, and may be what holds it up."""
+    """The most uncached tokens of a request that has no output, and may be what delays the rest."""
 
 
 def report_interval(stall_timeout: float) -> float:
@@ -55,6 +57,8 @@ def report_interval(stall_timeout: float) -> float:
 
 
 class StallJudge:
+    """Takes the processes' reports, and gives up the requests of a backend that has stalled."""
+
     def __init__(self, fleet: Fleet, timeout: float) -> None:
         self._fleet, self._timeout = fleet, timeout or inf
         self._interval = report_interval(timeout)
@@ -87,7 +91,7 @@ class StallJudge:
                 self._inquiries[member] = asyncio.create_task(self._inquire(member))
 
     def _assess(self, member: Member) -> tuple[float, float, float]:
-        """How long the backend has been silent, how long it may be, and how long to streams."""
+        """Return its silence, the silence that it is allowed, and its silence to streams alone."""
         seen = [report[member.name] for report in self._reports.values() if member.name in report]
         stream = min((each.oldest_stream for each in seen), default=inf)
         oldest = min([stream, *(each.oldest_call for each in seen)])
@@ -105,7 +109,7 @@ class StallJudge:
         return min(allowed, self._timeout)
 
     async def _inquire(self, member: Member) -> None:
-        """Cancelled if a token comes."""
+        """Compare its token counters over the rest of the silence. Cancelled if a token comes."""
         timeout, prober = min(1.0, self._timeout / 4), self._fleet.prober
         try:
             prober.probe_soon(member)
@@ -114,7 +118,7 @@ class StallJudge:
             while 0 < silence < allowed:  # What is allowed shrinks if a probe finds it down.
                 await asyncio.sleep(min(self._interval, allowed - silence))
                 silence, allowed, _ = self._assess(member)
-            # The pause lets the news of a last-moment token arrive.
+            # The sleep gives the report of a last-moment token time to arrive.
             after, *_ = await asyncio.gather(
                 self._tokens(member, timeout),
                 prober.read_pause(member, timeout),
@@ -148,11 +152,12 @@ def _is_excused(member: Member) -> bool:
 
 
 def _is_awaited(member: Member) -> bool:
+    """Whether decode servers wait for it to prefill a prompt, or to hand over its blocks."""
     return bool(member.legs or member.leases)
 
 
 def _allowed_to_prefill(member: Member, timeout: float) -> float:
-    """Giving up costs a prefill at most, and must come before a waiting decoder seems stalled."""
+    """At most half the timeout, so that we give up before a waiting decoder seems stalled."""
     if member.health.state is State.SILENT:
         return min(DOWN_SECONDS, timeout / 2)
     if not member.has_served or timeout == inf:  # Its speed is unknown.

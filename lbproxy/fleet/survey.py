@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-AT_ONCE = 32
+AT_ONCE = 32  # Keeps a survey of a large fleet from using up file descriptors.
 
 Asked = TypeVar("Asked")
 Result = TypeVar("Result")

@@ -1,4 +1,4 @@
-"""The spelling of backends and of their sources."""
+"""Parses `LBPROXY_BACKENDS` and backend lists into servers and sources."""
 
 import ipaddress
 import json
@@ -23,6 +23,8 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 
 @dataclass(frozen=True)
 class Options:
+    """What an address's query says about its backends, such as `?weight=2`."""
+
     weight: float = 1.0
     ranks: int | None = None
     models: tuple[str, ...] = ()
@@ -43,6 +45,8 @@ class Target:
 
 @dataclass(frozen=True)
 class FileSource:
+    """`file://`: a list of servers in a file."""
+
     path: Path
     options: Options
 
@@ -52,6 +56,8 @@ class FileSource:
 
 @dataclass(frozen=True)
 class DnsSource:
+    """`dns+http://`: a server for each address of a name."""
+
     endpoint: Endpoint
     options: Options
 
@@ -61,6 +67,8 @@ class DnsSource:
 
 @dataclass(frozen=True)
 class KubernetesSource:
+    """`k8s://`: the ready pods of a Service, or of a label selector."""
+
     namespace: str
     service: str | None
     selector: str | None
@@ -78,12 +86,12 @@ Source = Target | FileSource | DnsSource | KubernetesSource
 
 
 def of_one_family(targets: list[Target]) -> list[Target]:
-    """A dual-stack pod is listed twice, which would split its load and its cache in two."""
+    """Prefer IPv4. A dual-stack pod is listed twice, and would count as two backends."""
     return [target for target in targets if ":" not in target.endpoint.host] or targets
 
 
 def roles_first(targets: Iterable[Target]) -> list[Target]:
-    """A server's first listing counts, and one selector for all pods must not undo a role."""
+    """Put listings with a role first, so that they win if a server is listed twice."""
     return sorted(targets, key=lambda target: target.options.role is None)
 
 

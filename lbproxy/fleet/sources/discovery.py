@@ -24,11 +24,13 @@ from lbproxy.textfile import REWRITE_SECONDS
 
 log = logging.getLogger(__name__)
 
-FIRST_LIST_SECONDS = 3.0
+FIRST_LIST_SECONDS = 3.0  # The longest that a slow source delays the proxy's start.
 _MAX_BACKOFF_SECONDS = 30
 
 
 class Discovery:
+    """Runs a task for each source, and gives the fleet every new list."""
+
     def __init__(self, fleet: Fleet, sources: Iterable[Source], interval: float) -> None:
         self._fleet, self._sources, self._interval = fleet, list(sources), interval
         self._first: dict[object, list[Target]] | None = {}
@@ -74,7 +76,10 @@ class Discovery:
 
 
 class _Outage:
-    """One warning and one backoff, even for a source that can be listed but not watched."""
+    """A source's run of failures, with one warning and a backoff.
+
+    It ends only after a calm spell, since a source may be listed well and then fail each watch.
+    """
 
     def __init__(self, source: Source, interval: float) -> None:
         self._source, self._interval = source, interval

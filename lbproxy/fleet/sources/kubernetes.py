@@ -16,7 +16,7 @@ from lbproxy.upstream.endpoint import Endpoint
 ACCOUNT_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 WATCH_SECONDS = 30  # The server ends a watch after this long; a silent one is cut a little later.
 _GRACE_SECONDS = 10
-_PAGE_ITEMS = 100  # Decoding more pods at once would hold up the event loop.
+_PAGE_ITEMS = 100  # Decoding more pods at once would block the event loop.
 
 Resource = dict[str, Any]
 
@@ -26,6 +26,8 @@ class _Expired(Exception):
 
 
 class Refused(OSError):
+    """The API server answered with an error. `seconds` is its `Retry-After`."""
+
     def __init__(self, message: str, retry_after: str) -> None:
         super().__init__(message)
         self.seconds = int(retry_after) if retry_after.isdecimal() else 0
@@ -50,6 +52,8 @@ async def watch_kubernetes(source: KubernetesSource) -> AsyncGenerator[list[Targ
 
 
 class _Api:
+    """The API server's list and watch calls for one source."""
+
     def __init__(self, http: aiohttp.ClientSession, source: KubernetesSource) -> None:
         host = os.environ.get("KUBERNETES_SERVICE_HOST")
         if not host:
