@@ -127,8 +127,8 @@ class Adapters:
             return result
 
         def on_results(results: Results) -> None:
-            if succeeded(results) and not is_restore:
-                self._calls.issue(command)
+            if (urls := succeeded(results)) and not is_restore:
+                self._calls.issue(msgspec.structs.replace(command, urls=urls))
 
         return await self._calls.call_all(
             servers_of(members), load_on, on_results, requests_wait=command.replaces
@@ -152,17 +152,34 @@ class Adapters:
         if trial.status != 200:
             return trial
         was_unloaded = _plain_path(fields.get("lora_path")) in command.unloaded_paths
-        may_still_run = was_unloaded and any(member.backend.load for member in ranks)
-        loaded = await send(LOAD, respelt if respelt and may_still_run else command.body)
+        is_busy = any(member.backend.load for member in ranks)
+        body = respelt if respelt and was_unloaded and is_busy else command.body
+        # Open requests get the new weights at once, and must not use them on the old blocks.
+        pauses = bool(is_busy and fields.get("load_inplace")) and await self._pause(server)
+        result = await self._load_and_reset(server, command.name, body)
+        if pauses and not any(self._commands.pauses(member) for member in ranks):
+            resumed = await send("resume", b"")
+            return result if resumed.succeeded else Result(502, f"Left paused: {resumed.body}")
+        return result
+
+    async def _pause(self, server: Endpoint) -> bool:
+        """Return whether the server may now be paused because of us."""
+        if (await self._calls.send(server, "is_paused", None)).says("is_paused") is not False:
+            return False
+        await self._calls.send(server, "pause?mode=keep&clear_cache=false", b"")
+        return True
+
+    async def _load_and_reset(self, server: Endpoint, name: str, body: bytes) -> Result:
+        loaded = await self._calls.send(server, LOAD, body)
         if 400 <= loaded.status < 500:  # After any other failure, it may have been loaded.
             return loaded
         for _ in range(RESET_TRIES):
             if (reset := await self._reset(server, _FULL_RESET)).succeeded:
                 return loaded
             await asyncio.sleep(RESET_GAP)
-        if (in_force := self._latest_command(command.name)) and not in_force.replaces:
+        if (in_force := self._latest_command(name)) and not in_force.replaces:
             self._calls.issue(msgspec.structs.replace(in_force, replaces=True))  # For `_restore`.
-        await send(UNLOAD, json.dumps({"lora_name": command.name}).encode())
+        await self._calls.send(server, UNLOAD, json.dumps({"lora_name": name}).encode())
         return Result(502, f"Unloaded, since the prefix cache could not be reset: {reset.body}")
 
     async def _reset(self, server: Endpoint, target: str) -> Result:

@@ -83,6 +83,8 @@ class FleetCommands:
                         member.health.sleep_reported(False)
                     member.health.pause_reported(False)
                     member.sync()
+                for member in reached if command.kind == "adapter" else ():
+                    member.note_adapter(command.name, self._time())
                 for member in members:
                     self._update_paused(member)
 

@@ -73,6 +73,14 @@ class Member:
         self.last_token = now
         self.recomputing = RECOMPUTE_REPORTS if self.backend.load else 0
 
+    def note_adapter(self, name: str, now: float) -> None:
+        """List an adapter that another replica has loaded, until we read the real list."""
+        if self.cards and name not in self.cards:
+            base = next(iter(self.cards))
+            card = {"id": name, "object": "model", "created": 0, "owned_by": "vllm", "parent": base}
+            self.cards, self.models_asked_at = self.cards | {name: card}, now
+            self.sync()
+
     def sync(self) -> None:
         backend, health = self.backend, self.health
         if health.state is not self._logged:

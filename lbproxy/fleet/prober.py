@@ -219,7 +219,8 @@ class Prober:
         asked_at = self._loop.time()
         with contextlib.suppress(OSError):
             page = await self.pool.fetch(member.endpoint, "/is_paused", self.credentials, timeout)
-            if asked_at < member.pause_asked_at:  # A later read has overtaken this one.
+            # A later read has overtaken this one, or a control call may pause it for a moment.
+            if asked_at < member.pause_asked_at or member.in_control_call:
                 return
             member.pause_asked_at = asked_at
             member.tells_pauses = page.status >= 500 or b"is_paused" in page.body

@@ -126,6 +126,27 @@ async def test_requests_wait_from_before_the_load_until_the_cache_is_reset(lab):
     assert await proxy.metric("backend_predicted_cached_tokens_total") == 0
 
 
+@pytest.mark.parametrize("admin_pauses", [None, "before", "meanwhile"])
+async def test_open_requests_take_no_step_between_an_in_place_load_and_its_reset(lab, admin_pauses):
+    engine, proxy = await used_adapter(lab)
+    engine.behave, running = hold, proxy.begin(TUNED)
+    await until(lambda: len(engine.served) == 2)
+    if admin_pauses == "before":
+        await fleet(proxy, "pause?mode=keep")
+    loads = delay(engine, f"/{LOAD}")
+    resets = delay(engine, "/reset_prefix_cache?reset_running_requests=true")
+    call = asyncio.create_task(fleet(proxy, LOAD, IN_PLACE))
+    for step in (loads, resets):
+        (answer,) = await until(lambda step=step: step)
+        await probes_pass(engine, 2)
+        assert engine.paused
+        if admin_pauses == "meanwhile":
+            await fleet(proxy, "pause?mode=keep")
+        answer()
+    assert ((await call)[0], engine.paused) == (200, admin_pauses is not None)
+    running.cancel()
+
+
 async def test_a_request_that_outlives_its_adapter_caches_nothing_for_the_next(lab):
     engine, proxy = await used_adapter(lab)
     answer, engine.behave = engine.behave, hold

@@ -178,6 +178,16 @@ async def test_another_replica_waits_for_a_replaced_adapters_reset(lab, redis):
     assert await two.metric("backend_predicted_cached_tokens_total") == 0
 
 
+async def test_another_replica_routes_an_adapter_before_it_has_read_the_list_again(lab, redis):
+    (engine,) = await engines(lab, 1)
+    one = await replica(lab, [engine], redis, admin_key="boss")
+    two = await lab.proxy([engine], redis_url=redis.url, health_interval=600)
+    await two.reaches("peers", 1)
+    await fleet(one, LOAD, ADAPTER)
+    await until(lambda: "tuned" in two.core.fleet.catalog.named)
+    assert await two.where(chat(model="tuned")) == engine.url
+
+
 async def test_another_replica_hears_of_an_abort_twice(lab, redis):
     (engine,) = await engines(lab, 1)
     one, two = await two_replicas(lab, [engine], redis)
