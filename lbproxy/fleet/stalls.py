@@ -50,6 +50,9 @@ class Activity(msgspec.Struct, gc=False, array_like=True):
     """The mean time between tokens of the slowest stream that has shown a pace."""
     longest_prefill: int = 0
     """The most uncached tokens of a request that has no output, and may be what delays the rest."""
+    with_output: int = 0
+    without_output: int = 0
+    """The open requests that have had output, and those that wait for their first."""
 
 
 def report_interval(stall_timeout: float) -> float:
