@@ -1,4 +1,4 @@
-"""Finds the backend that holds a stored response. vLLM keeps each in one process's memory."""
+"""Finds the backend that has a stored response. vLLM keeps each in one process's memory."""
 
 import asyncio
 from collections import OrderedDict
@@ -13,15 +13,18 @@ from lbproxy.fleet.survey import survey
 from lbproxy.scheduler.backend import Standing
 from lbproxy.scheduler.prompt import Prompt
 
+# These bound the memory and the requests to backends that callers can cause with made-up ids.
 MAX_REMEMBERED = 100_000
 MAX_ID_LENGTH = 256
-MISS_SECONDS = 10.0
+MISS_SECONDS = 10.0  # An id that no backend had is not searched for again so soon.
 SEARCH_SECONDS = 5.0
 MAX_SEARCHES = 256
 MAX_OPEN_QUESTIONS = 32
 
 
 class _Known(NamedTuple):
+    """Where a response is stored, and who made it."""
+
     backend: str
     tenant: str | None = None
     """None, like the model, for a response that was found by asking."""
@@ -32,12 +35,14 @@ _UNKNOWN = _Known("")
 
 
 class StoredResponses:
+    """Remembers where recent responses were made, and asks every backend about any other."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._loop = asyncio.get_running_loop()
         self._holders: OrderedDict[str, _Known] = OrderedDict()
         self._misses: OrderedDict[str, tuple[float, int]] = OrderedDict()
-        """Until when each miss holds, and how many servers could be asked."""
+        """For each id that nobody had: until when we trust that, and how many were asked."""
         self._searches: dict[tuple[str, bytes], asyncio.Task[None]] = {}
         self._questions = asyncio.Semaphore(MAX_OPEN_QUESTIONS)
 
@@ -52,13 +57,16 @@ class StoredResponses:
             self._holders.popitem(last=False)
 
     async def models(self, response_id: str, tenant: str, credentials: bytes) -> list[list[str]]:
-        """The model that made it, if known; then all those of its holder."""
+        """The model that made the response, if known; then all the models of its backend."""
         holder = await self.holder(response_id, tenant, credentials)
         maker = self._holders.get(response_id, _UNKNOWN).model
         return [[maker] if maker else [], [*(holder.backend.models or ())] if holder else []]
 
     async def holder(self, response_id: str, tenant: str, credentials: bytes) -> Member | None:
-        """None if nobody could say, as when the key is wrong: any backend's answer will do."""
+        """The backend that has the response. Raises a 404 if none has, or it is another tenant's.
+
+        Returns None if no backend would tell, as when the key is wrong. Then any may answer.
+        """
         if len(response_id) > MAX_ID_LENGTH:
             return None
         if self._holders.get(response_id, _UNKNOWN).tenant not in (None, tenant):

@@ -26,10 +26,14 @@ def load_settings(
     warnings: list[str] = []
 
     class DotEnv(DotEnvSettingsSource):
+        """The library's source for `.env`, with our reader."""
+
         def _read_env_file(self, file_path: Path) -> Mapping[str, str | None]:
             return read_dotenv(file_path, faults, warnings)
 
     class Layers(BaseSettings, extra="allow"):
+        """Merges the layers, and leaves the values as text."""
+
         @classmethod
         def settings_customise_sources(cls, *_: Any, **sources: Any) -> Any:
             layers = (
@@ -55,7 +59,7 @@ def load_settings(
 
 
 def _ours(variables: Mapping[str, str | None], warnings: list[str]) -> dict[str, str | None]:
-    """The one filter that every layer passes."""
+    """Pick our settings from one layer's variables, by their names without the prefix."""
     layer: dict[str, str | None] = {}
     variables = {variable.upper(): value for variable, value in variables.items()}
     for variable, value in variables.items():
@@ -70,7 +74,7 @@ def _ours(variables: Mapping[str, str | None], warnings: list[str]) -> dict[str,
         is_address = name.endswith(("host", "port")) and _SERVICE_ADDRESS.match(value)
         if not value or is_address or _SERVICE_LINK.fullmatch(name):
             continue
-        if secret in SECRETS:  # Either form hides both in the layers below.
+        if secret in SECRETS:  # A secret or its _FILE overrides both in the layers below.
             layer = {secret: None, f"{secret}_file": None} | layer
         if name in _NAMES:
             layer[name] = value

@@ -1,4 +1,4 @@
-"""What the TOML files have in common: a version, known keys, and faults on one line."""
+"""Reads the TOML files: checks their version and keys, and puts their faults on one line."""
 
 import tomllib
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""Certificates, held as bytes: a worker that starts later must not depend on the files."""
+"""The server's TLS certificate, kept as bytes so that a later worker needs no files."""
 
 import contextlib
 import os
@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 
 
 class Identity(NamedTuple):
+    """A certificate chain and its private key, in PEM."""
+
     chain: bytes
     key: bytes
 
@@ -33,6 +35,6 @@ def _as_file(content: bytes) -> Iterator[str]:
     reading, writing = os.pipe()
     with open(reading, "rb"):
         with open(writing, "wb") as pipe:
-            os.set_blocking(writing, False)  # More than a pipe holds is then an OSError.
+            os.set_blocking(writing, False)  # Too much for the pipe is then an OSError.
             pipe.write(content)
         yield f"/dev/fd/{reading}"

@@ -130,10 +130,10 @@ def api_keys(value: Any) -> dict[str, str | None]:
     keys: dict[str, str | None] = {}
     text = _expanded(_COMMENT.sub("", value).strip())
     if ";" in text and not text.startswith("["):
-        raise ValueError("holds a `;`: separate keys with commas, or give them as a JSON array")
-    # Each word after such a mark would be a key.
+        raise ValueError("has a `;`: separate keys with commas, or give them as a JSON array")
+    # In `key -- the team`, each word of the note would become a key.
     if re.search(r"((?<!\S)([-=|:*]+|//)|#)[ \t]+[^\s,]", text):
-        raise ValueError("holds a note or a stray mark: a comment starts with ` #`")
+        raise ValueError("has a note or a stray mark: a comment starts with ` #`")
     for number, entry in enumerate(words(text), 1):
         tenant, colon, key = entry.partition(":")
         if colon and not (tenant and key):
@@ -142,7 +142,7 @@ def api_keys(value: Any) -> dict[str, str | None]:
         if keys.setdefault(secret(key), owner) != owner:
             raise ValueError(f"entry {number} gives an earlier key to another tenant")
     if not keys:
-        raise ValueError("holds no key")
+        raise ValueError("has no key")
     return keys
 
 

@@ -1,4 +1,4 @@
-"""Picks an alias's model. Every worker and replica picks alike, and remembers nothing."""
+"""Chooses the model for an alias. It goes by a hash, so workers and replicas choose alike."""
 
 import math
 import random
@@ -13,17 +13,18 @@ _FIELDS = ("prompt_cache_key", "system", "instructions", "messages", "input", "p
 def pick(shares: Mapping[str, float], alias: str, conversation: int) -> str:
     """Weighted rendezvous hashing: a change of shares moves only the conversations that it must."""
 
-    def claim(model: str) -> float:
+    def score(model: str) -> float:
         draw = hash_text(f"{alias}\n{model}", conversation) >> 12
         return shares[model] / -math.log((draw + 0.5) / 2**52)
 
-    return max(shares, key=claim)
+    return max(shares, key=score)
 
 
 def conversation_of(fields: dict[str, Any], session: str | None) -> int:
-    """The session, or else the hash of what no later turn changes: all up to the first user turn.
+    """Hash the session, or else what no later turn changes: all up to the first user turn.
 
-    Placement's own key reads only the start of that turn, which a template makes alike for all.
+    Placement's key would not do. It reads only the start of that turn, which is the same for all
+    callers that fill in one template.
     """
     if session:
         return hash_text(session)

@@ -1,4 +1,4 @@
-"""The models that a tenant is shown."""
+"""Makes the list of models that a tenant gets from `/v1/models`."""
 
 from lbproxy.settings import Settings
 from lbproxy.vllm.pages import Cards

@@ -28,8 +28,12 @@ def user(content):
         (CHAT, {"messages": [user("a" * 40 + "漢" * 4000)]}, 3010),
         (CHAT, {"messages": [user("") | {"reasoning_content": TEXT}]}, 1000),
         (CHAT, {"messages": [user(TEXT) | {"type": "image"}]}, 1000),
-        (CHAT, {"messages": [{"role": "system", "content": f"x-anthropic-billing-header{TEXT}"}]}, 1000),
-        (CHAT, {"messages": [user([{"type": "image_url", "image_url": {"url": TEXT * 9}}])]}, MEDIA_TOKENS),
+        (CHAT, {"system": f"x-anthropic-billing-header{TEXT}"}, 1000),
+        (
+            CHAT,
+            {"messages": [user([{"type": "image_url", "image_url": {"url": TEXT * 9}}])]},
+            MEDIA_TOKENS,
+        ),
         (CHAT, {"tools": [{"type": "image", "parameters": {TEXT: 1}}]}, 1000),
         (CHAT, {"chat_template_kwargs": {"a": TEXT}, "documents": [{"text": TEXT}]}, 2000),
         (f"{CHAT}/batch", {"messages": [[user(TEXT)]] * 3}, 3000),
@@ -37,14 +41,18 @@ def user(content):
         (COMPLETIONS, {"prompt": [[0] * 500] * 2}, 1000),
         (COMPLETIONS, {"prompt_embeds": ["A" * 409_600] * 2}, 200),
         ("/v1/responses", {"system": "a", "instructions": TEXT, "input": TEXT}, 2000),
-        ("/v1/messages", {"messages": [user([{"type": "tool_use", "input": {"source": TEXT}}])]}, 1000),
+        (
+            "/v1/messages",
+            {"messages": [user([{"type": "tool_use", "input": {"source": TEXT}}])]},
+            1000,
+        ),
         ("/v2/embed", {"texts": [TEXT], "inputs": [{"content": [{"text": TEXT}]}]}, 2000),
         ("/score", {"text_1": TEXT, "text_2": [TEXT] * 3}, 6000),
         ("/score", {"data_1": [TEXT] * 2, "data_2": [TEXT] * 2}, 4000),
         ("/rerank", {"query": TEXT, "documents": ["", "", ""]}, 3000),
         ("/generative_scoring", {"query": [0] * 500, "items": [[0] * 500] * 3}, 3000),
     ],
-)  # fmt: skip
+)
 def test_all_input_counts(route, fields, tokens):
     assert charge(route, **fields).input == pytest.approx(tokens, rel=0.04)
 
@@ -59,13 +67,17 @@ def test_all_input_counts(route, fields, tokens):
         (CHAT, {"min_tokens": 1000, "max_output_tokens": 1}, 1000),
         (CHAT, {"max_tokens": 9, "documents": [{}, {}]}, 9),
         (f"{CHAT}/batch", {"messages": [[user("a")]] * 3, "max_tokens": 100}, 300),
-        (COMPLETIONS, {"prompt": ["a"] * 3, "n": 2, "max_tokens": 9, "max_completion_tokens": 1}, 54),
+        (
+            COMPLETIONS,
+            {"prompt": ["a"] * 3, "n": 2, "max_tokens": 9, "max_completion_tokens": 1},
+            54,
+        ),
         (COMPLETIONS, {"prompt": [1, 2, 3], "max_tokens": 9}, 9),
         ("/inference/v1/generate", {"sampling_params": {"n": 3, "max_tokens": 9}}, 27),
         ("/invocations", {"prompt": "a", "max_tokens": 9}, 9),
         ("/v2/embed", {"texts": ["a"], "max_tokens": 9}, 0),
     ],
-)  # fmt: skip
+)
 def test_all_sequences_count(route, fields, tokens):
     assert charge(route, **fields).output == tokens
 
@@ -90,8 +102,25 @@ async def test_a_body_that_is_read_in_outline_counts_whole(fields, tokens, seque
 
 
 NAMES = st.sampled_from(
-    "messages content role type output data query items documents system tools images n "
-    "prompt_embeds max_tokens sampling_params image_url".split()
+    [
+        "messages",
+        "content",
+        "role",
+        "type",
+        "output",
+        "data",
+        "query",
+        "items",
+        "documents",
+        "system",
+        "tools",
+        "images",
+        "n",
+        "prompt_embeds",
+        "max_tokens",
+        "sampling_params",
+        "image_url",
+    ]
 )
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "\ud800"])
 VALUES = st.recursive(
