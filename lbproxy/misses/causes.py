@@ -16,8 +16,8 @@ CAUSES = ("new", "changed", "evicted", "moved", "reset")
 TEMPLATE_TOKENS = 32
 # A hit on fewer tokens of messages than this, or than the turn adds, is within `_found`'s doubt.
 TELLING_TOKENS = 2048
-MAX_CACHES = 10_000  # Ten for each backend of a fleet of a thousand.
-MAX_MODELS = 1_000
+KEPT_CACHES = 10_000  # Ten for each backend of a fleet of a thousand.
+KEPT_MODELS = 1_000
 
 
 class Miss(msgspec.Struct, gc=False):
@@ -32,7 +32,8 @@ class Miss(msgspec.Struct, gc=False):
 
     @property
     def largest(self) -> str:
-        return max(CAUSES, key=lambda cause: getattr(self, cause))
+        tokens = (self.new, self.changed, self.evicted, self.moved, self.reset)
+        return CAUSES[tokens.index(max(tokens))]
 
 
 class _Stretches(msgspec.Struct, gc=False):
@@ -57,9 +58,9 @@ class Misses:
         self._block_tokens = block_tokens
         self._changes = Changes()
         self._open: dict[int, _Stretches] = {}  # By the identity of their prompts.
-        self._caches: Recent[tuple[bool, int], Cache] = Recent(MAX_CACHES)
+        self._caches: Recent[tuple[bool, int], Cache] = Recent(KEPT_CACHES)
         """By their pool and the ids that they have had."""
-        self._keep_order: Recent[str | None, bool] = Recent(MAX_MODELS)
+        self._keep_order: Recent[str | None, bool] = Recent(KEPT_MODELS)
         """The models whose templates were seen to leave a late system message in its place."""
 
     def placed(self, prompt: Prompt, reservation: Reservation) -> int:
@@ -68,7 +69,7 @@ class Misses:
         assert entry is not None
         known, cache_id = entry.known_blocks, backend.cache.id
         sent_here = entry.prompt.block_ends[known - 1] if known else 0
-        self._caches.put((backend.is_prefiller, cache_id), backend.cache)
+        self._caches.put([(backend.is_prefiller, cache_id)], backend.cache)
         if first := self._open.get(id(prompt)):
             # The index now has the request's own first attempt, which is not "sent before".
             first.backend, first.cache_id = backend, cache_id
@@ -136,12 +137,12 @@ class Misses:
         One hit on a model's earlier messages, behind such a message, shows that its own does not.
         """
         outline = prompt.outline
-        if outline is None or outline.late_system is None or prompt.model in self._keep_order:
+        if outline is None or outline.late_system is None or self._keep_order.get(prompt.model):
             return None
         if lost:
             return Change(round(lost), Part.LATE_SYSTEM, outline.late_system)
         if known.sent_here - outline.tools.end > max(
             TELLING_TOKENS, prompt.tokens - known.sent_here
         ):
-            self._keep_order.put(prompt.model, True)
+            self._keep_order.put([prompt.model], True)
         return None

@@ -14,18 +14,21 @@ from lbproxy.misses.recent import Recent
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.vllm.outline import Outline, Section
 
-# Together at most about 30 MiB. At 100 requests a second, a turn is remembered for 8 minutes.
-MAX_TURNS, MAX_SAMPLES = 50_000, 50_000
+# At 100 requests a second, a turn is remembered for at least 4 minutes.
+KEPT_TURNS, KEPT_SAMPLES = 25_000, 25_000
 
 
 class Part(StrEnum):
-    """The part of a prompt that differs. The first three are in the order of `Outline.head`."""
+    """The part of a prompt that differs."""
 
     OPTIONS = "options"
     SYSTEM = "system"
     TOOLS = "tools"
     MESSAGE = "message"
     LATE_SYSTEM = "late_system"  # A system message that the chat template moves to the front.
+
+
+_HEAD = (Part.OPTIONS, Part.SYSTEM, Part.TOOLS)  # As in `Outline.head`.
 
 
 class Change(NamedTuple):
@@ -65,21 +68,18 @@ class Changes:
     """
 
     def __init__(self) -> None:
-        self.turns: Recent[int, _Earlier] = Recent(MAX_TURNS)
-        self.samples: Recent[int, _Earlier] = Recent(MAX_SAMPLES)
+        self.turns: Recent[int, _Earlier] = Recent(KEPT_TURNS)
+        self.samples: Recent[int, _Earlier] = Recent(KEPT_SAMPLES)
 
     def remember(self, prompt: Prompt, outline: Outline, matched: int) -> None:
         scope = _scope(prompt)
         this = _Earlier(outline.head, len(prompt.blocks), prompt.blocks[-1])
-        for ending, message in outline.turns:
-            if outline.message_ends[message] <= matched:
-                break
-            self.turns.put(scope ^ ending, this)
+        ends = outline.message_ends
+        self.turns.put([scope ^ turn for turn, at in outline.turns if ends[at] > matched], this)
         if matched < outline.opening.end:
             for section in (outline.system, outline.tools, outline.opening):
                 for samples in section.samples_after(matched):
-                    for sample in samples:
-                        self.samples.put(scope ^ sample, this)
+                    self.samples.put([scope ^ sample for sample in samples], this)
 
     def find(self, prompt: Prompt, outline: Outline, matched: int) -> Change | Forgotten | None:
         # A prompt that differs only in its last block has nothing behind the difference.
@@ -109,7 +109,7 @@ class _Search:
         for section in (outline.system, outline.tools, outline.opening):
             share, _ = self._repeated(section) or (1, None)
             tokens -= round((1 - share) * section.tokens_after(matched))
-        for part, was, now in zip(Part, earlier.head, outline.head, strict=False):
+        for part, was, now in zip(_HEAD, earlier.head, outline.head, strict=True):
             if was != now:
                 return Change(tokens, part)
         return Change(tokens, Part.MESSAGE, bisect_right(outline.message_ends, matched))
@@ -162,9 +162,11 @@ class _Search:
         # The tools' samples are their names, which hold wherever in them the difference is.
         start = self._past_difference if section.step else self._matched
         for samples in filter(None, section.samples_after(start)):
-            found = [*filter(None, (self._known.samples.get(self._scope ^ s) for s in samples))]
+            found = self._known.samples.get_all([self._scope ^ sample for sample in samples])
             if best is None or len(found) / len(samples) > best[0]:
                 best = len(found) / len(samples), found[-1] if found else None
+            if len(found) == len(samples):
+                break
         return best
 
 

@@ -12,18 +12,19 @@ from pathlib import Path
 
 import msgspec
 
+from lbproxy.observe.trace_outline import LoggedOutline
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.vllm.prompt_hash import hash_text
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_MAX_UNWRITTEN_ROWS = 10_000
-_CLOSE_SECONDS = 5
+_MAX_UNWRITTEN_ROWS = 10_000  # Past it rows are dropped, or a stuck disk would fill memory.
+_CLOSE_SECONDS = 5  # A stuck disk must not block the exit.
 
 
 class TraceLog:
-    """A thread does the writing: a slow or full disk costs rows, never requests."""
+    """Appends rows from a thread, so a slow or full disk costs rows, never requests."""
 
     def __init__(self, path: Path) -> None:
         """Raise OSError if the file cannot be opened."""
@@ -82,7 +83,7 @@ def _ends_within_a_line(path: Path) -> bool:
 
 
 def _encode(prompt: Prompt, arrived_at: float, output_tokens: int) -> bytes:
-    row = {
+    row: dict[str, object] = {
         "lbproxy_trace": VERSION,
         "arrived_at": round(arrived_at, 4),
         "prompt_tokens": prompt.tokens,
@@ -95,6 +96,8 @@ def _encode(prompt: Prompt, arrived_at: float, output_tokens: int) -> bytes:
         "blocks": [_hex(block) for block in prompt.blocks],
         "block_ends": prompt.block_ends,
     }
+    if prompt.outline:
+        row["outline"] = LoggedOutline.of(prompt.outline)
     return msgspec.json.encode(row) + b"\n"
 
 

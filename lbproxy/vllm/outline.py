@@ -13,9 +13,11 @@ from xxhash import xxh3_64_intdigest as xxh3
 # A prompt up to this size, which a body of 1 KB stays under, has no outline: its prefill takes a
 # few milliseconds, and explaining it would add about a tenth to its request's CPU.
 TINY_TOKENS = 300
-SAMPLES = 8  # At most, from each end of a text. More would place a change more exactly.
+# At most, from each end of a text. The first measures how much of the instructions is repeated. The
+# second only has to tell a first message that is known from one that is new.
+SAMPLES, OPENING_SAMPLES = 6, 3
 SAMPLE_CHARS = 48  # About ten words, which unrelated texts do not share by chance.
-TURNS = 4  # So a conversation is known again even if its last two turns went to another replica.
+TURNS = 3  # This one and two before it: one alone may agree with another chat's by chance.
 _LEAST_STRIDE = 64
 _MAX_MESSAGES = 256  # How far back those turns are looked for.
 _MAX_PARTS = 64
@@ -85,12 +87,15 @@ def outline(fields: dict[str, Any], messages: list[Any], layout: Layout) -> Outl
     for message in messages[: min(first, _MAX_PARTS)]:
         system += _text_of(message)
     if first < len(messages):
-        opening = _sampled(_text_of(messages[first]), tools_end, ends[first])
+        text, end = _text_of(messages[first]), ends[first]
     else:
-        opening = _sampled(_text_of(fields.get("prompt") or fields.get("input")), tools_end, tokens)
+        text, end = _text_of(fields.get("prompt") or fields.get("input")), tokens
+    opening = _sampled(text, tools_end, end, OPENING_SAMPLES if tools_end else SAMPLES)
     tools = Section(system_end, tools_end, _tool_samples(fields) if tools_end > system_end else [])
     turns, late_system = _last_turns(messages, first)
-    return Outline(head, _sampled(system, 0, system_end), tools, opening, ends, turns, late_system)
+    return Outline(
+        head, _sampled(system, 0, system_end, SAMPLES), tools, opening, ends, turns, late_system
+    )
 
 
 def _text_of(value: Any) -> str:
@@ -103,9 +108,9 @@ def _text_of(value: Any) -> str:
     return value if type(value) is str else ""
 
 
-def _sampled(text: str, start: int, end: int) -> Section:
+def _sampled(text: str, start: int, end: int, most: int) -> Section:
     # A power of two, so that a text that grows or shrinks is sampled at the same distances.
-    stride = max(_LEAST_STRIDE, 1 << (len(text) // (SAMPLES + 1)).bit_length())
+    stride = max(_LEAST_STRIDE, 1 << (len(text) // (most + 1)).bit_length())
     if not (offsets := range(stride, len(text) - SAMPLE_CHARS, stride)):
         return Section(start, end)
     from_end = range(len(text) - stride * len(offsets), len(text), stride)

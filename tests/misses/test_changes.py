@@ -130,11 +130,12 @@ def test_a_conversation_that_the_index_has_forgotten_was_evicted():
 
 
 def test_memory_is_bounded_and_holds_no_text(monkeypatch):
-    monkeypatch.setattr(changes, "MAX_TURNS", 5)
-    monkeypatch.setattr(changes, "MAX_SAMPLES", 50)
+    monkeypatch.setattr(changes, "KEPT_TURNS", 5)
+    monkeypatch.setattr(changes, "KEPT_SAMPLES", 50)
     fleet = Fleet()
-    for _ in range(20):
+    for _ in range(40):
         fleet.miss_of(chat([words(RNG, 400)], words(RNG, 400)))
     remembered = fleet.misses._changes
-    assert (len(remembered.turns), len(remembered.samples), fleet.misses._open) == (5, 50, {})
-    assert "'" not in repr([*remembered.turns.items(), *remembered.samples.items()])
+    assert 5 <= len(remembered.turns) <= 10 and 50 <= len(remembered.samples) < 120
+    assert not fleet.misses._open
+    assert "'" not in repr([remembered.turns._newer, remembered.samples._newer])

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from xxhash import xxh3_64_intdigest as xxh3
 
+from lbproxy.observe.trace_outline import LoggedOutline
 from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
 from lbproxy.tools.simulate.workload import Conversation, Turn
 
@@ -31,6 +32,7 @@ class LogRow(msgspec.Struct):
     tenant: str = DEFAULT_TENANT
     affinity: str | None = None
     prefix_key: str | None = None
+    outline: LoggedOutline | None = None
 
     def conversation(self) -> Conversation:
         if self.arrived_at > 1e11:
@@ -49,6 +51,7 @@ class LogRow(msgspec.Struct):
             stream=self.stream,
             priority=self.priority,
             tenant=self.tenant,
+            outline=self.outline.outline(self.prompt_tokens) if self.outline else None,
         )
         if len(set(prompt.blocks)) < len(ends):
             raise ValueError("`blocks` holds one hash twice")
