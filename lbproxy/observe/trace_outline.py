@@ -21,11 +21,13 @@ class LoggedSection(msgspec.Struct, omit_defaults=True):
     @classmethod
     def of(cls, section: Section) -> Self:
         samples = ([*map(_hex, each)] for each in (section.from_start, section.from_end))
-        return cls(section.end, next(samples), next(samples), round(section.step, 6))
+        return cls(section.end, next(samples), next(samples), section.step)
 
     def section(self, start: int) -> Section:
+        if 0 < self.step * (len(self.from_start) + 2) < 1:
+            raise ValueError("the samples in `outline` must span their text")
         samples = ([*map(_number, each)] for each in (self.from_start, self.from_end))
-        return Section(start, self.end, next(samples), next(samples), round(self.step, 6))
+        return Section(start, self.end, next(samples), next(samples), self.step)
 
 
 class LoggedOutline(msgspec.Struct, omit_defaults=True):
