@@ -1,4 +1,4 @@
-"""Wires the parts together from the settings.
+"""Sets up a process, and builds the part of it that serves clients.
 
 The *core* holds all shared state and exists once. A *relay* serves clients: there is one beside
 the core, or one in each worker process.
@@ -15,13 +15,17 @@ import sys
 from lbproxy.background import keep_running
 from lbproxy.dispatch.contract import Core
 from lbproxy.observe.logs import configure_logging
-from lbproxy.proxy.attempt import Forwarder
+from lbproxy.proxy.backends import Backends
 from lbproxy.proxy.body import Buffer
 from lbproxy.proxy.config import Config
+from lbproxy.proxy.exchange import Services
 from lbproxy.proxy.handler import Handler
+from lbproxy.proxy.keep_alives import KeepAlives
 from lbproxy.proxy.stall_monitor import StallMonitor
 from lbproxy.settings import Settings
+from lbproxy.tenants.access import bearer_line
 from lbproxy.upstream.pool import Pool
+from lbproxy.workers.buffer_ledger import BufferLedger
 
 log = logging.getLogger(__name__)
 
@@ -48,26 +52,38 @@ def prepare_process(settings: Settings) -> None:
 
 
 class Relay:
-    def __init__(self, settings: Settings, listener: socket.socket, core: Core) -> None:
+    """Serves clients on one listener, and relays their requests to the backends."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        listener: socket.socket,
+        core: Core,
+        ledger: BufferLedger | None = None,
+    ) -> None:
         self._settings, self._listener = settings, listener
         self._pool = Pool(settings.connect_timeout, settings.backend_ca_file)
-        self._watch = StallMonitor(core, settings.stall_timeout)
-        size = max(settings.max_body_size, settings.max_buffer_size // settings.workers)
-        buffer = Buffer(size, settings.max_body_size, settings.client_timeout)
-        self.handler = Handler(
-            Config.of(settings), core, Forwarder(self._pool, self._watch), buffer
+        self._monitor = StallMonitor(core, settings.stall_timeout)
+        sizes = settings.max_buffer_size, settings.max_body_size
+        self._services = Services(
+            core,
+            Backends(self._pool, self._monitor),
+            Buffer(*sizes, settings.client_timeout, ledger),
+            KeepAlives(settings.stream_keepalive),
         )
+        self._services.backends.credentials = bearer_line(settings.backend_api_key)
+        self.handler = Handler(Config.of(settings), self._services)
         self._pool.make_way = self.handler.server.make_way
         self._closing = contextlib.ExitStack()
         if _wants_traces():
             self._start_tracing()
-        self.abandon, self.drain = self._watch.abandon, self.handler.drain
+        self.abandon, self.drain = self._monitor.abandon, self.handler.drain
 
     def _start_tracing(self) -> None:
         try:
             from lbproxy.observe.tracing import Tracing
 
-            self.handler.follow = self._closing.enter_context(contextlib.closing(Tracing())).follow
+            self.handler.trace = self._closing.enter_context(contextlib.closing(Tracing())).wrap
         except ImportError:  # A platform may set the variables for every pod.
             log.warning("OTEL_* variables ask for traces, which need the extra lbproxy[otel]")
         except Exception as error:  # The SDK has no one class for a value that it refuses.
@@ -77,15 +93,17 @@ class Relay:
         """Open requests keep the snapshot that they began with."""
         self.handler.config, self.handler.server.tls = Config.of(settings), settings.server_tls()
         self._pool.trust(settings.backend_ca_file)
+        self._services.backends.credentials = bearer_line(settings.backend_api_key)
         self._settings = settings
 
     async def start(self) -> None:
-        self._watching = keep_running(self._watch.run)
+        self._timers = [*map(keep_running, (self._monitor.run, self._services.keep_alives.run))]
         await self.handler.server.start(self._listener, self._settings.server_tls())
 
     async def close(self) -> None:
         await self.handler.server.close()
-        self._watching.cancel()
+        for timer in self._timers:
+            timer.cancel()
         self._pool.close()
         self._closing.close()
 

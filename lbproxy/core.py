@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-from typing import Any
 
 from lbproxy.admin.fleet_controller import FleetController
 from lbproxy.admin.pages import Site
 from lbproxy.admin.status.status import Status
 from lbproxy.background import keep_running
 from lbproxy.disagg.ticket import Splits
-from lbproxy.dispatch.contract import Admit, ModelsOfResponse, Question, SecondsPaused
 from lbproxy.dispatch.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.discovery import Discovery
@@ -49,7 +47,8 @@ class LocalCore:
         )
         pool = Pool(settings.connect_timeout)
         self.fleet = fleet = Fleet(scheduler, pool, b"", settings.health_interval)
-        self.dispatcher = Dispatcher(fleet, settings.stall_timeout)
+        self.limits = Limits(asyncio.get_running_loop().time)
+        self.dispatcher = Dispatcher(fleet, self.limits, settings.stall_timeout)
         self._control = FleetController(fleet, settings.health_interval)
         self._discovery = Discovery(fleet, settings.backends, settings.health_interval)
         self._recorder = recorder = Recorder(
@@ -57,7 +56,6 @@ class LocalCore:
             RequestLog(settings.log_format) if settings.log_level in ("debug", "info") else None,
             _open_trace(settings),
         )
-        self.limits = Limits(asyncio.get_running_loop().time)
         self.dispatcher.observers += (Accounts(self.limits), recorder)
         self.status = Status(self.dispatcher, recorder, self.limits, self.reloader)
         self.metrics = Metrics(fleet, recorder, self.reloader)
@@ -86,14 +84,13 @@ class LocalCore:
         prober.credentials = bearer_line(settings.backend_api_key)
         prober.pool.trust(settings.backend_ca_file)
 
-    async def ask(self, question: Question) -> Any:
-        match question:
-            case Admit(tenant, tokens):
-                return self.limits.admit(tenant, tokens)
-            case ModelsOfResponse(stored_id, tenant, credentials):
-                return await self.dispatcher.stored.models(stored_id, tenant, credentials)
-            case SecondsPaused(model, of_last):
-                return self._control.commands.seconds_paused(model, of_last)
+    async def models_of_response(
+        self, stored_id: str, tenant: str, credentials: bytes
+    ) -> list[list[str]]:
+        return await self.dispatcher.stored.models(stored_id, tenant, credentials)
+
+    async def seconds_paused(self, model: str | None, of_last: float) -> float:
+        return self._control.commands.seconds_paused(model, of_last)
 
     async def start(self) -> None:
         self.status.events.start()

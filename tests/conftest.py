@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import resource
 
@@ -18,7 +19,11 @@ def pytest_asyncio_loop_factories():
 
 @pytest.fixture
 async def lab(tmp_path):
+    """An exception that only the event loop sees, as in a protocol's callback, fails the test."""
+    unseen = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: unseen.append(context))
     async with contextlib.AsyncExitStack() as stack:
         lab = Lab(stack, tmp_path)
         yield lab
         await lab.http.close()
+        assert not [context for context in unseen if "exception" in context]

@@ -128,16 +128,19 @@ class PinnedBlocks:
         notice = {
             "model": "lbproxy frees these blocks",
             "messages": [{"role": "user", "content": "."}],
+            # A server that takes any model's name still refuses this, and generates nothing.
+            "max_tokens": 2**31 - 1,
             "kv_transfer_params": msgspec.Raw(handle.params),
         }
         prober, body = self._fleet.prober, msgspec.json.encode(notice)
         page = await prober.pool.fetch(
             decoder.endpoint, "/v1/chat/completions", credentials, READ_TIMEOUT, body, once=True
         )
-        if page.status == 404 and decoder not in self._canaries:
+        was_refused = page.status in (400, 404)
+        if was_refused and decoder not in self._canaries:
             # A decoder that has yet to meet the prefill backend tells it only at its next step.
             self._canaries[decoder] = self._start(self._wake(decoder, credentials))
-        return page.status == 404
+        return was_refused
 
     async def _wake(self, decoder: Member, credentials: bytes) -> None:
         await asyncio.sleep(HANDSHAKE_SECONDS)

@@ -1,8 +1,8 @@
-"""What a body says about the split: whether it can be split, and whether it meddles."""
+"""Whether a request can be split, and whether it asks for a KV transfer of its own."""
 
 from typing import Any
 
-from lbproxy.proxy.routes import Api
+from lbproxy.vllm.api import Api
 from lbproxy.vllm.decode import Outline
 
 TRANSFER_FIELD = "kv_transfer_params"
@@ -17,23 +17,21 @@ _UNSPLITTABLE = (
 
 def can_split(api: Api, fields: dict[str, Any]) -> bool:
     """Whether both legs would render one and the same prompt, once."""
-    if api is Api.OTHER or isinstance(fields, Outline) or any(map(fields.get, _UNSPLITTABLE)):
+    if not api.generates or isinstance(fields, Outline) or any(map(fields.get, _UNSPLITTABLE)):
         return False
     if any(fields.get(name) not in (None, 1) for name in ("n", "best_of")):
         return False
     if fields.get("prompt_logprobs") is not None or fields.get("truncation") == "auto":
         return False
-    prompt, tools = fields.get("prompt"), fields.get("tools")
-    if api is Api.COMPLETIONS and isinstance(prompt, list) and len(prompt) > 1:
-        return type(prompt[0]) is int
-    if api is Api.RESPONSES and isinstance(tools, list):
-        # After running a tool of its own, vLLM generates again with the same handle.
-        return all(isinstance(tool, dict) and tool.get("type") == "function" for tool in tools)
-    return True
+    return api.has_one_prompt(fields)
 
 
-def names_transfer(fields: dict[str, Any]) -> bool:
-    """Whether the body has a handle of the caller's own, in any place from which vLLM takes one."""
+def names_transfer(
+    content_type: str, body: bytes | bytearray, fields: dict[str, Any] | None
+) -> bool:
+    """Whether the body may have transfer params of the caller's own, wherever vLLM takes them."""
+    if fields is None:
+        return bool(body) and ("json" in content_type.lower() or b"vllm_xargs" in body)
     if _CARRIERS.isdisjoint(fields):
         return False
     sampling = fields.get("sampling_params")

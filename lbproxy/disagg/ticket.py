@@ -16,15 +16,14 @@ from typing import NamedTuple
 from lbproxy.disagg.pinned_blocks import PinnedBlocks, is_absent
 from lbproxy.disagg.splitter import Verdict
 from lbproxy.dispatch.contract import (
-    MAX_HANDLE_AGE,
+    MAX_TRANSFER_AGE,
+    KvTransferParams,
     Lease,
     Needs,
-    Outcome,
     RequestRecord,
     Ticket,
-    Usage,
 )
-from lbproxy.dispatch.failures import Failures
+from lbproxy.dispatch.outcomes import Outcome, Stage
 from lbproxy.dispatch.tickets import Dispatcher, LocalTicket
 from lbproxy.errors import ProxyError, no_backend
 from lbproxy.fleet.member import Member
@@ -32,7 +31,6 @@ from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.reservation import Reservation
 
 MAX_FAILED_LEGS = 2  # Of those that were sent: the prompt itself may be what kills them.
-_NOT_SENT = (Outcome.UNREACHABLE, Outcome.OVERRUN, Outcome.EXHAUSTED)
 _LIKE_A_FAILED_TRANSFER = (Outcome.ERROR, Outcome.UNCLEAR, Outcome.DROPPED, Outcome.STALLED)
 _MEDDLES = (
     "This fleet splits prefill from decode, so it takes no `kv_transfer_params` from callers, "
@@ -59,7 +57,8 @@ class SplitTicket(LocalTicket):
         self._leg: _Leg | None = None  # While it computes.
         self._kept: _Leg | None = None  # Once it has given its handle, until that is settled.
         self._kept_at = 0.0
-        self._leg_failures = Failures(self._fleet, dispatcher.budget)
+        self._unsent: KvTransferParams | None = None
+        self._leg_failures = dispatcher.new_failures()
         self._barred: set[Backend] = set()
         self._legs_left = MAX_FAILED_LEGS
         self._suspect: tuple[Member, Member] | None = None  # The two ends of a failed transfer.
@@ -84,7 +83,7 @@ class SplitTicket(LocalTicket):
         if lease in self._leases:  # A leg's reply counts only once it has been read.
             super().first_token(lease)
 
-    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None:
+    def release(self, lease: int, outcome: Outcome, calls_tool: bool | None) -> None:
         if self._leg and self._leg.number == lease:
             return self._end_leg(self._leg, outcome)
         member, reservation, _ = self._leases[lease]
@@ -94,14 +93,20 @@ class SplitTicket(LocalTicket):
             if outcome in _LIKE_A_FAILED_TRANSFER:
                 self._excuse(member, self._kept.source)
                 outcome = Outcome.PASSED
-            elif outcome not in (*_NOT_SENT, Outcome.SERVED, Outcome.LEFT):
+            elif outcome.stage is not Stage.NOT_SENT and outcome not in (
+                Outcome.SERVED,
+                Outcome.LEFT,
+            ):
                 self._pins.lapse(self._let_go(Verdict.ABANDONED))
-        return super().release(lease, outcome, usage)
+        return super().release(lease, outcome, calls_tool)
+
+    def return_transfer(self, params: KvTransferParams) -> None:
+        self._unsent = params
 
     def close(self) -> None:
         if self._leg:
             self._end_leg(self._leg, Outcome.LEFT)
-        handle, self.record.handle = self.record.handle, None
+        handle = self._unsent
         if self._kept and self._offered and handle:
             credentials = self._kept.needs.credentials
             self._pins.free(self._let_go(Verdict.ABANDONED), handle, self._offered[0], credentials)
@@ -117,7 +122,7 @@ class SplitTicket(LocalTicket):
         if needs.resumes or not prompt.blocks:
             return lease
         is_late = (
-            reservation.granted_at - self._kept_at > MAX_HANDLE_AGE / 2
+            reservation.granted_at - self._kept_at > MAX_TRANSFER_AGE / 2
         )  # Connecting takes time.
         if self._kept and (is_late or reservation.backend.is_prefiller):
             self._legs_left = 0
@@ -153,7 +158,6 @@ class SplitTicket(LocalTicket):
             source.health.settle(self, True, now, "decoders cannot pull its blocks")
             source.sync()
         self._suspect = None
-        self._leg_failures.settle(served=True)
 
     def _lease_leg(self, needs: Needs) -> Lease:
         # Over a worker's link, this may come after the decoder's release.
@@ -183,6 +187,8 @@ class SplitTicket(LocalTicket):
             self._kept, self._kept_at, source.last_token = leg, now, now
             source.has_served, source.is_refusing = True, False
             reservation.first_token()
+            # A prompt that only a decoder could serve blames no prefill backend.
+            self._leg_failures.settle(served=True)
             return self._pins.begin(source)
         if outcome is Outcome.PASSED:
             self._verdict, self._legs_left, source.last_token = Verdict.NO_HANDLE, 0, now
@@ -194,7 +200,7 @@ class SplitTicket(LocalTicket):
         else:
             self._verdict, reservation.prefilled = Verdict.PREFILL_FAILED, False
             self._barred.add(source.backend)
-            self._legs_left -= outcome not in _NOT_SENT
+            self._legs_left -= outcome.stage is not Stage.NOT_SENT
             if outcome is Outcome.REFUSED or outcome is Outcome.TOO_LONG:
                 self._legs_left = 0
             elif outcome is Outcome.STALLED:  # It may only be slower than we thought.

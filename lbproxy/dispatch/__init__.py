@@ -1,6 +1,6 @@
-"""All that requests share, behind one `contract`.
+"""Takes requests to backends, and decides what follows when an attempt fails.
 
-Each request has a `Ticket`, from which it takes a `Lease` for each attempt; `tickets` decides where
-it goes, and whether it may move after a failure. *Workers* reach the same core over a `Link`.
-*Replicas* are whole proxies on several machines, which tell each other their load through Redis.
+Each request has a `Ticket`, from which it takes a `Lease` on a backend for each attempt. An attempt
+ends in an `Outcome`, and the request's `Failures` say whom that blames and whether it may move.
+`contract.py` is all that the request path knows of this, in one process or across two.
 """

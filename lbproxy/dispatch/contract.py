@@ -6,50 +6,22 @@ in two.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from enum import Enum
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import msgspec
 
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.fleet.stalls import Activity
 from lbproxy.scheduler.prompt import Prompt
+from lbproxy.tenants.charge import Charge
 from lbproxy.upstream.endpoint import Endpoint
+from lbproxy.vllm.usage import Usage
 
-
-class Outcome(Enum):
-    """How one attempt on one backend ended."""
-
-    SERVED = "served"
-    PASSED = "passed"  # An answer that says nothing of the backend's health, such as a redirect.
-    LEFT = "left"  # The client went away, or its time ran out.
-    EXHAUSTED = "exhausted"  # The proxy itself had no descriptor left.
-    # After output had begun.
-    CUT = "cut"
-    HALTED = "halted"  # The backend ended it in good order, with an abort.
-    # Before any output. `retries` says when the request may move.
-    UNREACHABLE = "unreachable"
-    OVERRUN = "overrun"  # Connecting timed out, as it does when an accept queue is full.
-    DROPPED = "dropped"
-    ERROR = "error"
-    UNCLEAR = "unclear"  # An error event without a code: it may be anyone's fault.
-    ABORTED = "aborted"
-    BUSY = "busy"
-    STALLED = "stalled"
-    WRONG_MODEL = "wrong_model"
-    NOT_FOUND = "not_found"  # A 404 that does not speak of the model.
-    TOO_LONG = "too_long"
-    DENIED = "denied"  # It does not take the key.
-    REFUSED = "refused"  # Any other 4xx.
-
-
-CLIENT_ERRORS = (
-    Outcome.WRONG_MODEL, Outcome.NOT_FOUND, Outcome.TOO_LONG, Outcome.DENIED, Outcome.REFUSED,
-)  # fmt: skip
-MAX_HANDLE_AGE = 15.0  # Half of vLLM's lease, which only a decoder can renew.
+MAX_TRANSFER_AGE = 15.0  # Half the time for which vLLM keeps a prefill's blocks pinned.
 
 
 class Needs(msgspec.Struct, gc=False, array_like=True):
-    """What the core must know of a call to find it a backend."""
+    """What the core must know of a request to find it a backend."""
 
     prompt: Prompt
     uses_engine: bool = False
@@ -81,16 +53,11 @@ class KvTransferParams(msgspec.Struct, gc=False, array_like=True):
     made_at: float
 
 
-class Usage(msgspec.Struct, gc=False, array_like=True):
-    """Tokens, as far as an answer reports them."""
-
-    prompt: int | None = None
-    cached: int | None = None
-    output: int | None = None
-
-
 class RequestRecord(msgspec.Struct, gc=False, array_like=True):
-    """A finished request, for logs and metrics. It holds no text of a prompt and no key."""
+    """A finished request, for logs and metrics. It has no text of a prompt and no key.
+
+    The handler fills it in once, when the request has ended.
+    """
 
     request_id: str
     route: str | None
@@ -102,14 +69,17 @@ class RequestRecord(msgspec.Struct, gc=False, array_like=True):
     attempts: int = 0
     ttft: float | None = None
     duration: float = 0.0
-    events: int = 0
+    backend_seconds: float = 0.0
+    """For how long its last attempt was on its backend."""
+    backend_message: str | None = None
+    """The start of the backend's own error, for the dashboard. It is never logged."""
+    output_estimate: int = 0
+    """The tokens that the client was sent, if `usage` lacks them."""
     usage: Usage | None = None
     stored_id: str | None = None
     resumes: tuple[str, ...] = ()
     """What came of each cut."""
     prefill_backend: str | None = None
-    handle: KvTransferParams | None = None
-    """One that has not been sent. If it is still here at the end, the core frees its blocks."""
     asked: Prompt | None = None
     """Names the model and tenant of a request that is refused before it looks for a backend."""
     alias: str | None = None
@@ -118,8 +88,8 @@ class RequestRecord(msgspec.Struct, gc=False, array_like=True):
     """The stored response that it reads or cancels, whose usage is not this request's."""
     uncached: int = 0
     """The prompt tokens that the backend was expected to lack."""
-    charged: int = 0
-    """The tokens taken from its tenant's allowance on entry."""
+    charge: Charge | None = None
+    """What was taken from its tenant's limits on entry."""
     billed: bool = False
     estimated: Usage | None = None
     """The part of `usage` that no backend reported."""
@@ -143,6 +113,8 @@ class PageRequest(msgspec.Struct, array_like=True):
 
 
 class PageReply(msgspec.Struct, array_like=True):
+    """The answer to a `PageRequest`."""
+
     body: bytes
     status: int = 200
     headers: dict[str, str] = msgspec.field(
@@ -150,37 +122,12 @@ class PageReply(msgspec.Struct, array_like=True):
     )
 
 
-class Admit(msgspec.Struct, gc=False, array_like=True, tag=True):
-    """Charges a request to its tenant. Answered with the `x-ratelimit-` headers, or a 429."""
-
-    tenant: str
-    tokens: int
-
-
-class ModelsOfResponse(msgspec.Struct, array_like=True, tag=True):
-    """Answered with the models that can continue a stored response, as lists, the best first."""
-
-    stored_id: str
-    tenant: str
-    credentials: bytes
-
-
-class SecondsPaused(msgspec.Struct, gc=False, array_like=True, tag=True):
-    """Answered with how much of the last seconds an admin had the model's servers paused."""
-
-    model: str | None
-    of_last: float
-
-
-Question = Admit | ModelsOfResponse | SecondsPaused
-
-
 class Lease:
     """One backend for one attempt. Set its `outcome`; leaving its `with` block releases it."""
 
     __slots__ = (
-        "endpoint", "number", "outcome", "reason", "splits", "ticket", "traceparent", "uncached",
-        "usage",
+        "calls_tool", "endpoint", "number", "outcome", "reason", "splits", "ticket", "traceparent",
+        "uncached",
     )  # fmt: skip
 
     def __init__(
@@ -192,17 +139,21 @@ class Lease:
         self.splits = False
         """Whether to ask for a prefill leg."""
         self.outcome = Outcome.LEFT
-        self.usage: Usage | None = None
+        self.calls_tool: bool | None = None
+        """Whether the answer ended in a tool call. None unless it reached its end."""
         self.traceparent: str | None = None
 
     def first_token(self) -> None:
         self.ticket.first_token(self.number)
 
+    def note_output(self, events: int) -> None:
+        self.ticket.note_output(self.number, events)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.ticket.release(self.number, self.outcome, self.usage)
+        self.ticket.release(self.number, self.outcome, self.calls_tool)
 
 
 class Ticket(ABC):
@@ -212,6 +163,14 @@ class Ticket(ABC):
     record: RequestRecord
 
     @abstractmethod
+    async def charge(self, charge: Charge) -> dict[str, str]:
+        """Take the request from its tenant's limits. Return headers for it, or raise a 429."""
+
+    @abstractmethod
+    async def may_be_refused(self) -> bool:
+        """Whether it is in a wait that ends in a refusal if it lasts."""
+
+    @abstractmethod
     async def acquire(self, needs: Needs) -> Lease:
         """Get a backend that has not failed this request. Raises `ProxyError`."""
 
@@ -219,7 +178,13 @@ class Ticket(ABC):
     def first_token(self, lease: int) -> None: ...
 
     @abstractmethod
-    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None: ...
+    def release(self, lease: int, outcome: Outcome, calls_tool: bool | None) -> None: ...
+
+    def note_output(self, lease: int, events: int) -> None:  # noqa: B027
+        """A worker reports this now and then, so that it can be billed if the worker dies."""
+
+    def return_transfer(self, params: KvTransferParams) -> None:  # noqa: B027
+        """No decoder was sent these, so the core has their blocks freed."""
 
     @abstractmethod
     def close(self) -> None:
@@ -233,6 +198,8 @@ class Ticket(ABC):
 
 
 class Core(Protocol):
+    """The shared state, in this process or over a worker's link."""
+
     @property
     def responsive(self) -> bool: ...
 
@@ -241,8 +208,13 @@ class Core(Protocol):
     async def page(self, request: PageRequest) -> PageReply:
         """Raises `ProxyError`."""
 
-    async def ask(self, question: Question) -> Any:
-        """Raises `ProxyError`."""
+    async def models_of_response(
+        self, stored_id: str, tenant: str, credentials: bytes
+    ) -> list[list[str]]:
+        """The models that can continue a stored response, as lists, the best first."""
+
+    async def seconds_paused(self, model: str | None, of_last: float) -> float:
+        """For how much of the last seconds an admin had the model's servers paused."""
 
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
         """Report open requests by backend name, in place of the reporter's last report."""

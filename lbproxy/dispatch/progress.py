@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from lbproxy.dispatch.contract import Outcome
+from lbproxy.dispatch.outcomes import Outcome
 
 
 @dataclass(slots=True)

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Collection, Mapping
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
-from lbproxy.dispatch.contract import Lease, Needs, Outcome, RequestRecord, Ticket, Usage
+from lbproxy.dispatch.contract import Lease, Needs, RequestRecord, Ticket
 from lbproxy.dispatch.failures import Failures
+from lbproxy.dispatch.outcomes import Outcome, Stage
 from lbproxy.dispatch.progress import Progress
 from lbproxy.dispatch.retries import RetryBudget
 from lbproxy.dispatch.stored import StoredResponses
@@ -18,11 +20,13 @@ from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.queue.fair_queue import Waiter
 from lbproxy.scheduler.reservation import Reservation
-
-_PREFILLED = (Outcome.SERVED, Outcome.LEFT, Outcome.CUT, Outcome.HALTED)
+from lbproxy.tenants.charge import Charge
+from lbproxy.tenants.limits import Limits
 
 
 class Observer(Protocol):
+    """Hears of placements and finished requests. A request keeps one `prompt` object."""
+
     def placed(self, prompt: Prompt, reservation: Reservation, after: Outcome | None) -> None:
         """`after` is the failure that this placement follows, if it is a retry.
 
@@ -33,23 +37,32 @@ class Observer(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, stall_timeout: float) -> None:
+    """What all tickets share."""
+
+    def __init__(self, fleet: Fleet, limits: Limits, stall_timeout: float) -> None:
+        self.limits = limits
         self.fleet, self.scheduler = fleet, fleet.scheduler
         self.loop = asyncio.get_running_loop()
         self.observers: list[Observer] = []
         self.progress = Progress()
         self.budget = RetryBudget(self.loop.time)
+        self._last_cuts: WeakKeyDictionary[Member, float] = WeakKeyDictionary()
         self.stored = StoredResponses(fleet)
         self._stalls = StallJudge(fleet, stall_timeout)
+
+    def new_failures(self) -> Failures:
+        return Failures(self.fleet, self.budget, self._last_cuts)
 
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
         self._stalls.report(activity, reporter)
 
 
 class LocalTicket(Ticket):
+    """A request's ticket in the core's own process."""
+
     __slots__ = (
-        "_asked_at", "_dispatcher", "_failures", "_issued", "_leases", "_only", "_prompt",
-        "_scheduler", "_waiter",
+        "_asked_at", "_charge", "_dispatcher", "_failures", "_issued", "_leases", "_only",
+        "_prompt", "_scheduler", "_waiter",
     )  # fmt: skip
 
     def __init__(self, dispatcher: Dispatcher, record: RequestRecord) -> None:
@@ -61,6 +74,14 @@ class LocalTicket(Ticket):
         self._waiter: Waiter | None = None
         self._scheduler, self._issued = dispatcher.scheduler, 0
         self._asked_at: float | None = None  # Until its first token.
+        self._charge: Charge | None = None
+
+    async def charge(self, charge: Charge) -> dict[str, str]:
+        headers, self._charge = self._dispatcher.limits.begin(charge), charge
+        return headers
+
+    async def may_be_refused(self) -> bool:
+        return self._waiter is not None and self._waiter.may_be_refused
 
     async def acquire(self, needs: Needs) -> Lease:
         dispatcher, prompt = self._dispatcher, needs.prompt
@@ -107,7 +128,7 @@ class LocalTicket(Ticket):
         reservation.first_token()
         self._served(member, needs)
 
-    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None:
+    def release(self, lease: int, outcome: Outcome, calls_tool: bool | None) -> None:
         member, reservation, needs = self._leases.pop(lease)
         if outcome is Outcome.SERVED:
             if not needs.prompt.stream:  # A stream gave its proof with its first token.
@@ -116,20 +137,20 @@ class LocalTicket(Ticket):
                 member.health.finished()
             if self._failures:
                 self._failures.finished(needs)
-        elif outcome is not Outcome.PASSED and outcome is not Outcome.LEFT:
+        elif outcome.is_failure:
             self._dispatcher.progress.failures[member.name, outcome] += 1
             # First, or the freed slot would go to a queued request.
-            self._failures = self._failures or Failures(
-                self._dispatcher.fleet, self._dispatcher.budget
-            )
+            self._failures = self._failures or self._dispatcher.new_failures()
             self._failures.add(member, outcome, needs, reservation.granted_at)
-        reservation.prefilled = outcome in _PREFILLED
+        reservation.prefilled = outcome.stage is Stage.OUTPUT
+        reservation.ended_in_tool_call = calls_tool
         reservation.release()
         if member.health.state is State.TRIAL:
             member.sync()
 
     def close(self) -> None:
         dispatcher, record = self._dispatcher, self.record
+        record.charge = self._charge
         if self._waiter:
             self._scheduler.cancel(self._waiter)
             self._waiter = None

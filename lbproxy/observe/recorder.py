@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lbproxy.dispatch.contract import Outcome, RequestRecord
+from lbproxy.dispatch.contract import RequestRecord
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.misses.causes import Miss, Misses
 from lbproxy.observe.bills import Bills
@@ -104,7 +105,8 @@ class Recorder:
             self.resumes.update(record.resumes)
         if record.error:
             self.errors[record.error] += 1
-            if record.is_broken and not self._was_aborted_on_request(record):
+            # A trainer's pauses must not raise the alert for broken answers.
+            if record.is_broken and record.error != "aborted":
                 self.broken[model] += 1
             elif record.error == "rate_limit_exceeded":
                 self.rate_limited[tenant] += 1
@@ -165,11 +167,6 @@ class Recorder:
     def _block_tokens(self, backend: Backend) -> int:
         member = self._members.get(backend.name)
         return (member and member.stats and member.stats.block_tokens) or _DEFAULT_BLOCK_TOKENS
-
-    def _was_aborted_on_request(self, record: RequestRecord) -> bool:
-        """A trainer's pauses must not raise the alert for broken answers."""
-        member, now = self._members.get(record.backend or ""), asyncio.get_running_loop().time()
-        return member is not None and member.aborted_at >= now - record.duration
 
     def forget(self, model: str) -> None:
         """Drop the series of an adapter that is gone: a trainer makes new names without end."""

@@ -16,15 +16,28 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from lbproxy import __version__
-from lbproxy.dispatch.contract import Lease, Needs, Outcome, Ticket, Usage
+from lbproxy.dispatch.contract import KvTransferParams, Lease, Needs, Ticket
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.scheduler.prompt import Prompt
+from lbproxy.tenants.charge import Charge
+from lbproxy.vllm.usage import Usage
 
 _W3C = TraceContextTextMapPropagator()  # The only form that vLLM reads.
 _LAST_EXPORT_SECONDS = 3.0
-_SOUND = (Outcome.SERVED, Outcome.PASSED, Outcome.LEFT)
+_OPERATIONS = {  # The convention's names. Other routes have none.
+    "/v1/chat/completions": "chat",
+    "/v1/chat/completions/batch": "chat",
+    "/v1/messages": "chat",
+    "/v1/responses": "chat",
+    "/v1/completions": "text_completion",
+    "/v1/embeddings": "embeddings",
+    "/v2/embed": "embeddings",
+}
 
 
 class Tracing:
+    """The tracer and its exporter, set up by the standard `OTEL_*` variables."""
+
     def __init__(self) -> None:
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
@@ -33,7 +46,7 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(_exporter()))
         self._tracer = self._provider.get_tracer("lbproxy", __version__)
 
-    def follow(self, ticket: Ticket, request: web.BaseRequest) -> Ticket:
+    def wrap(self, ticket: Ticket, request: web.BaseRequest) -> Ticket:
         is_probe = request.method != "POST" and not request.raw_path.startswith("/v1/")
         return ticket if is_probe else _TracedTicket(ticket, request, self._tracer)
 
@@ -58,6 +71,8 @@ def _exporter() -> SpanExporter:
 
 
 class _TracedTicket(Ticket):
+    """A ticket that opens and closes spans around what the real one does."""
+
     __slots__ = ("_attempts", "_context", "_inner", "_method", "_prompt", "_span", "_tracer")
 
     def __init__(self, inner: Ticket, request: web.BaseRequest, tracer: trace.Tracer) -> None:
@@ -70,6 +85,18 @@ class _TracedTicket(Ticket):
         self._prompt: Prompt | None = None
         if (ours := self._span.get_span_context()).is_valid:
             self.record.trace_id = trace.format_trace_id(ours.trace_id)
+
+    async def charge(self, charge: Charge) -> dict[str, str]:
+        return await self._inner.charge(charge)
+
+    async def may_be_refused(self) -> bool:
+        return await self._inner.may_be_refused()
+
+    def note_output(self, lease: int, events: int) -> None:
+        self._inner.note_output(lease, events)
+
+    def return_transfer(self, params: KvTransferParams) -> None:
+        self._inner.return_transfer(params)
 
     async def acquire(self, needs: Needs) -> Lease:
         self._prompt = self._prompt or needs.prompt
@@ -90,18 +117,19 @@ class _TracedTicket(Ticket):
         self._attempts[lease].add_event("first token")
         self._inner.first_token(lease)
 
-    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None:
+    def release(self, lease: int, outcome: Outcome, calls_tool: bool | None) -> None:
         attempt = self._attempts.pop(lease)
         attempt.set_attribute("lbproxy.outcome", outcome.value)
-        if outcome not in _SOUND:
+        if outcome.is_failure:
             attempt.set_status(StatusCode.ERROR)
         attempt.end()
-        self._inner.release(lease, outcome, usage)
+        self._inner.release(lease, outcome, calls_tool)
 
     def close(self) -> None:
         record, span, usage = self.record, self._span, self.record.usage or Usage()
         prompt = self._prompt or record.asked
         attributes = {
+            "gen_ai.operation.name": _OPERATIONS.get(record.route or ""),
             "gen_ai.request.model": prompt.model if prompt else None,
             "lbproxy.tenant": prompt.tenant if prompt else None,
             "http.route": record.route,

@@ -6,12 +6,15 @@ from typing import Protocol, Self
 from aiohttp import HttpVersion11, web
 
 from lbproxy.errors import ProxyError
+from lbproxy.workers.buffer_ledger import BufferLedger
 
 MIN_BYTES_PER_SECOND = 8 << 10  # Past the timeout, a body must have arrived at least this fast.
 TENANT_SHARE = 7 / 8  # Of the room that the others leave, so that there is always some for them.
 
 
 class Borrower(Protocol):
+    """Uses the buffer's spare room until a body needs it."""
+
     def give_up(self) -> None:
         """Free what it keeps, and call `Buffer.take_back`."""
 
@@ -19,40 +22,50 @@ class Borrower(Protocol):
 class Buffer:
     """Counts the bytes that requests keep in memory, and lends out the room that they leave."""
 
-    def __init__(self, size: int, max_body: int, timeout: float) -> None:
+    def __init__(
+        self, size: int, max_body: int, timeout: float, ledger: BufferLedger | None = None
+    ) -> None:
         self.max_body, self.timeout = max_body, timeout
         self._size, self._used, self._lent = size, 0, 0
+        self._ledger = ledger
+        # A worker cannot call in another's loans, so together they may take only half.
+        self._max_lent = size // (2 * ledger.workers) if ledger else size
         self._by_tenant: dict[str, int] = {}
         self._loans: dict[Borrower, int] = {}
-
-    @property
-    def borrowers(self) -> int:
-        return len(self._loans)
 
     def has_room(self, tenant: str, more: int, charged: int = 0) -> bool:
         """For a body that has `charged` bytes so far. A tenant's only body may take it all."""
         own = self._by_tenant.get(tenant, 0)
-        room = self._size - self._used + own
+        room = self._own_size() - self._used + own
         return own + more <= (room * TENANT_SHARE if own > charged else room)
 
     def count(self, tenant: str, more: int) -> None:
         self._used += more
         if own := self._by_tenant.pop(tenant, 0) + more:
             self._by_tenant[tenant] = own
-        while self._used + self._lent > self._size and self._loans:
+        while self._loans and self._used + self._lent > self._own_size():
             next(reversed(self._loans)).give_up()  # The youngest has the least to lose.
+        if self._ledger:
+            self._ledger.publish(self._used + self._lent)
 
     def lend(self, borrower: Borrower, size: int) -> bool:
         """Make its loan this large, if there is room."""
         more = size - self._loans.get(borrower, 0)
-        if self._used + self._lent + more > self._size:
+        if self._lent + more > min(self._max_lent, self._own_size() - self._used):
             return False
         self._lent += more
         self._loans[borrower] = size
+        if self._ledger:
+            self._ledger.publish(self._used + self._lent)
         return True
 
     def take_back(self, borrower: Borrower) -> None:
         self._lent -= self._loans.pop(borrower, 0)
+        if self._ledger:
+            self._ledger.publish(self._used + self._lent)
+
+    def _own_size(self) -> int:
+        return self._size - self._ledger.others() if self._ledger else self._size
 
 
 class Body:
@@ -83,7 +96,7 @@ class Body:
         """An empty one, for an edited copy."""
         return Body(self._buffer, self.tenant)
 
-    def replace(self, data: bytes) -> None:
+    def replace(self, data: bytes | bytearray) -> None:
         """With an edited copy, which is kept whatever room there is."""
         self.charge(len(data) - len(self.data))
         self.data = data
@@ -100,7 +113,7 @@ class Body:
             )
         if request.content.is_eof():
             self.data = request.content.read_nowait()
-            self._admit(len(self.data))
+            self._count(len(self.data))
         else:
             await self._read_as_it_comes(request)
 
@@ -121,11 +134,11 @@ class Body:
                     earned = min(time(), start + size / MIN_BYTES_PER_SECOND)
                     async with asyncio.timeout_at(earned + buffer.timeout):
                         self.data += await content.readany()
-                self._admit(len(self.data) - size)
+                self._count(len(self.data) - size)
         except TimeoutError:
             raise ProxyError(408, "body_timeout", "The body stopped arriving.") from None
 
-    def _admit(self, more: int) -> None:
+    def _count(self, more: int) -> None:
         self._check(len(self.data), self.charge(more))
 
     def _check(self, size: int, fits: bool) -> None:
@@ -134,5 +147,5 @@ class Body:
             raise ProxyError(413, "body_too_large", message)
         if not fits:
             raise ProxyError(
-                503, "buffer_full", "The proxy holds too many requests. Try again soon."
+                503, "buffer_full", "The proxy is buffering too many requests. Try again soon."
             )

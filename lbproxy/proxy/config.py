@@ -1,4 +1,4 @@
-"""The settings as the request path reads them: one frozen snapshot, which is replaced whole."""
+"""The settings as the request path reads them."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,22 +7,21 @@ from lbproxy.proxy.cors import Cors
 from lbproxy.proxy.routes import Routes
 from lbproxy.settings import Settings
 from lbproxy.tenants.access import Access
+from lbproxy.tenants.tenant_policy import TenantPolicy
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
+    """One frozen snapshot, which a reload replaces whole. A request keeps the one it began with."""
+
     settings: Settings
     routes: Routes
     access: Access
     cors: Cors | None
-    has_several_tenants: bool
-    has_terms: bool
-    """Whether a request may have to be refused or changed for its tenant or its model."""
+    policy: TenantPolicy | None
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         cors = Cors(settings.cors_origins) if settings.cors_origins else None
         routes = Routes(settings.extra_routes, settings.is_demo)
-        several = len({*settings.api_keys.values()}) > 1
-        has_terms = several or settings.tenants_file is not None or bool(settings.models_file)
-        return cls(settings, routes, Access(settings), cors, several, has_terms)
+        return cls(settings, routes, Access(settings), cors, TenantPolicy.of(settings))

@@ -6,6 +6,8 @@ from aiohttp import web
 
 
 class Cors:
+    """Makes the CORS headers for a request."""
+
     def __init__(self, origins: Collection[str]) -> None:
         self._origins = {origin.rstrip("/").lower() for origin in origins}
 

@@ -13,11 +13,11 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
 )
-_OURS_IN_CALL = _HOP_BY_HOP | frozenset(
-    b"host content-length expect authorization x-api-key x-request-id x-vllm-priority "
-    b"x-data-parallel-rank".split()
+_OURS_IN_REQUEST = _HOP_BY_HOP | frozenset(
+    b"host content-length expect x-request-id x-vllm-priority x-data-parallel-rank".split()
 )
-_OURS_IN_REPLY = _HOP_BY_HOP | frozenset(
+_WITH_KEYS = _OURS_IN_REQUEST | {b"authorization", b"x-api-key"}
+_OURS_IN_RESPONSE = _HOP_BY_HOP | frozenset(
     b"content-length x-request-id x-lbproxy-backend x-lbproxy-reason x-accel-buffering "
     b"x-lbproxy-prefill-backend".split()
 )
@@ -29,17 +29,20 @@ def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def call_lines(raw: tuple[tuple[bytes, bytes], ...], headers: RequestHeaders) -> bytes:
+def forwarded_lines(
+    raw: tuple[tuple[bytes, bytes], ...], headers: RequestHeaders, drops_keys: bool
+) -> bytes:
     """The client's header lines that go upstream as they are."""
-    dropped = _dropped(_OURS_IN_CALL, to_bytes(",".join(headers.getall("connection", ()))))
+    connection = to_bytes(",".join(headers.getall("connection", ())))
+    dropped = _dropped(_WITH_KEYS if drops_keys else _OURS_IN_REQUEST, connection)
     passed = [header for header in raw if header[0].lower() not in dropped]
     return b"\r\n".join(map(b": ".join, passed)) + b"\r\n" if passed else b""
 
 
-def reply_headers(headers: Headers) -> list[tuple[str, str]]:
+def relayed_headers(headers: Headers) -> list[tuple[str, str]]:
     """A backend's headers that go on to the client."""
     options = b",".join([value for name, value in headers if name == b"connection"])
-    dropped = _dropped(_OURS_IN_REPLY, options)
+    dropped = _dropped(_OURS_IN_RESPONSE, options)
     return [
         (n.decode(), value.decode(errors="replace")) for n, value in headers if n not in dropped
     ]

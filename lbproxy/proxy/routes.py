@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -10,9 +10,13 @@ from aiohttp import web
 
 from lbproxy.admin.fleet_controller import ROUTES as CONTROL_ROUTES
 from lbproxy.errors import ProxyError
+from lbproxy.vllm.api import Api
+from lbproxy.vllm.apis import APIS, OTHER
 
 
 class Kind(Enum):
+    """What the proxy does with a route's requests."""
+
     PROMPT = auto()  # Forwarded; the engine prefills its body.
     UPLOAD = auto()  # Forwarded; the engine works on its files.
     PLAIN = auto()  # Forwarded; only its model matters.
@@ -24,27 +28,28 @@ class Kind(Enum):
     ADMIN_CHANGE = auto()
 
 
-FORWARDED = (Kind.PROMPT, Kind.UPLOAD, Kind.PLAIN, Kind.STORED)
-RECORDED = (*FORWARDED, Kind.MODELS, Kind.ADMIN_CHANGE)
-
-
-class Api(StrEnum):
-    """The dialect of a route's bodies and events."""
-
-    CHAT = "/v1/chat/completions"
-    COMPLETIONS = "/v1/completions"
-    MESSAGES = "/v1/messages"
-    RESPONSES = "/v1/responses"
-    OTHER = ""
-
-
 class Route(NamedTuple):
+    """A path, or a pattern of paths, that the proxy serves."""
+
     label: str
     """For logs and metrics, in place of a path that a client could vary without end."""
     kind: Kind
     methods: tuple[str, ...]
-    api: Api = Api.OTHER
+    api: Api = OTHER
     is_extra: bool = False
+
+    @property
+    def is_forwarded(self) -> bool:
+        return self.kind in _FORWARDED
+
+    @property
+    def is_recorded(self) -> bool:
+        """Probes and the dashboard's reads would drown the log."""
+        return self.kind in _RECORDED
+
+
+_FORWARDED = (Kind.PROMPT, Kind.UPLOAD, Kind.PLAIN, Kind.STORED)
+_RECORDED = (*_FORWARDED, Kind.MODELS, Kind.ADMIN_CHANGE)
 
 
 _POST, _GET = ("POST",), ("GET", "HEAD")
@@ -67,7 +72,7 @@ _FIXED = {
         (" ".join(f"/admin/fleet/{route}" for route in CONTROL_ROUTES), Kind.ADMIN_CHANGE, _POST),
     )
     for path in paths.split()
-} | {api.value: Route(api.value, Kind.PROMPT, _POST, api) for api in Api if api}
+} | {api.path: Route(api.path, Kind.PROMPT, _POST, api) for api in APIS}
 # The demo has no admin key, unless it is given one. Adding a backend still needs it.
 _DEMO = {
     path: Route(path, Kind.ADMIN_READ, _POST)
@@ -83,17 +88,23 @@ _ANY_METHOD = (*_GET, *_POST, "PUT", "PATCH", "DELETE")
 
 
 class Routes:
+    """Finds a request's route among the fixed ones and the operator's extra ones."""
+
     def __init__(self, extra: Iterable[str], is_demo: bool = False) -> None:
         self._fixed = _FIXED | _DEMO if is_demo else _FIXED
         self._extra = [Route(pattern, Kind.PROMPT, _ANY_METHOD, is_extra=True) for pattern in extra]
 
-    def find(self, request: web.BaseRequest, reply_headers: dict[str, str]) -> Route:
+    def find(self, request: web.BaseRequest) -> Route:
         route = self._fixed.get(request.raw_path) or self._find_by_path(request.rel_url.raw_path)
         if route is None:
             raise ProxyError(404, "not_found", "There is no such route.")
+        # Codex tries a WebSocket first, and this status sends it to HTTP.
+        if request.method == "GET" and request.headers.get("upgrade", "").lower() == "websocket":
+            raise ProxyError(426, "no_websocket", "WebSockets are not served. Use plain HTTP.")
         if request.method not in route.methods:
-            reply_headers["Allow"] = ", ".join(route.methods)
-            raise ProxyError(405, "method_not_allowed", f"Use {route.methods[0]} on this route.")
+            allowed = {"Allow": ", ".join(route.methods)}
+            message = f"Use {route.methods[0]} on this route."
+            raise ProxyError(405, "method_not_allowed", message, allowed)
         return route
 
     def warning(self) -> str | None:
@@ -116,14 +127,22 @@ class Routes:
         # The backend, or a proxy before it, would decode and resolve these to another route.
         if any(segment in (".", "..") for segment in re.split(r"[/\\]", unquote(path))):
             return None
-        if (match := _STORED_PATH.fullmatch(path)) and "/" not in unquote(match[1]):
+        if route := next((route for route in self._extra if route.label == path), None):
+            return route
+        # Before the patterns: only on these routes is a stored response's owner checked.
+        if (match := _STORED_PATH.fullmatch(path)) and _may_be_id(unquote(match[1])):
             return _CANCEL if match[2] else _RETRIEVE
         for route in self._extra:
             pattern = route.label
-            if path == pattern or (pattern.endswith("*") and path.startswith(pattern[:-1])):
+            if pattern.endswith("*") and path.startswith(pattern[:-1]):
                 return route
         return None
 
 
-def stored_id(path: str) -> str:
-    return unquote(path.split("/")[3])
+def stored_id(target: str) -> str:
+    return unquote(target.partition("?")[0].split("/")[3])
+
+
+def _may_be_id(segment: str) -> bool:
+    """`/v1/responses/render` is a route of its own in vLLM."""
+    return "/" not in segment and segment != "render"

@@ -1,103 +1,86 @@
-"""One backend's output. It knows no client.
-
-An answer is *held* until it is known to be worth passing on: a stream until its first output, a
-small body until its end. Up to then the request can still move. After that it is read whole, or
-it *flows*: the connection's callbacks write it to a sink, and the handler sleeps unless the sink
-falls behind. A stream flows in whole events, so that an error event can follow at any point.
-"""
+"""Sends one request to one backend, and feeds the answer's bytes to its parser."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Self
+from typing import Protocol, Self
 
-from lbproxy.dispatch.contract import Lease, Outcome
+from lbproxy.dispatch.contract import Lease
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.errors import ProxyError
-from lbproxy.proxy import events
-from lbproxy.proxy.events import Event
-from lbproxy.proxy.routes import Api
 from lbproxy.proxy.upstream_request import UpstreamRequest
-from lbproxy.resume.tape import Backlog, Tape
 from lbproxy.upstream.connection import Connection, Headers
 from lbproxy.upstream.pool import Exhausted, Origin, Overrun, Unreachable
+from lbproxy.vllm.api import Event
+from lbproxy.vllm.body_parser import BodyParser
+from lbproxy.vllm.stream_parser import State, StreamParser
 
-MAX_HELD_BYTES = 1 << 20
-_ERROR_TAIL_SECONDS = 0.5  # How long the rest of a stream may take after an error.
-_OPENING_SECONDS = 0.05  # How long an empty first chunk waits for the one that tells more.
+MAX_WAITING_BYTES = 1 << 20  # After this much without a verdict, the answer is passed on.
+MAX_WITHHELD_BYTES = 64 << 20  # Of an event that is not yet whole, or after a whole tool call.
+_READ_AHEAD_BYTES = 64 << 10
+_TAIL_SECONDS = 0.5  # How long a backend may take to end its stream, after an error or the end.
+_ROLE_SECONDS = 0.05  # A chat's first token, or its abort, follows its role at once.
 _STALE_SECONDS = 0.25  # A connection that had idled out closes within a round trip.
-_FAILURES = {
+_CONNECT_FAILURES = {
     Unreachable: Outcome.UNREACHABLE,
     Overrun: Outcome.OVERRUN,
     Exhausted: Outcome.EXHAUSTED,
-    TimeoutError: Outcome.STALLED,
 }
-_COLON = ord(":")
 
-OnComment = Callable[["UpstreamResponse", bytes], Awaitable[None]]
+OnComments = Callable[["UpstreamResponse", list[Event]], Awaitable[None]]
 
 
-class Sink(ABC):
-    """Both ways of writing return True if the sink has fallen behind, and should be drained."""
-
-    __slots__ = ()
-
-    @property
-    def chunked(self) -> bool:
-        """Whether it wants `write_chunk`, for data that is framed already."""
-        return False
-
-    @abstractmethod
-    def write(self, data: bytes) -> bool: ...
+class DeltaSink(Protocol):
+    """Takes the events that only add text, straight from the backend's connection."""
 
     def write_chunk(self, chunk: bytes) -> bool:
-        return self.write(chunk[chunk.index(b"\n") + 1 : -2])
+        """Take one HTTP chunk, framing and all. Return True if the client has fallen behind."""
 
-    @abstractmethod
     async def drain(self) -> None: ...
 
 
+class Pace:
+    """When an answer's events came, as far as the stall monitor has noticed."""
+
+    __slots__ = ("events_before", "events_seen", "seen_at", "since")
+
+    def __init__(self, since: float, events_before: int) -> None:
+        self.since = self.seen_at = since
+        self.events_before = self.events_seen = events_before
+
+
 class UpstreamResponse:
-    """Leaving its `with` block ends the backend's work, and leaves the outcome in the lease."""
+    """One backend's answer. Leaving its `with` block ends the backend's work on it.
+
+    That also leaves its outcome in the lease.
+    """
 
     __slots__ = (
-        "_backlog", "_before", "_blank", "_change", "_connection", "_framer", "_held_bytes",
-        "_last", "_loop", "_open", "_origin", "_sink", "_stale", "_timer", "_unhurried", "_usual",
-        "backend", "call", "comments", "ended", "failure", "fields", "finished", "flaw", "headers",
-        "held", "is_events", "lease", "paused", "pieces", "pieces_seen", "seen_at", "since",
-        "status", "streamed", "surplus", "tape", "verdict",
+        "_changed", "_charged", "_connection", "_delta_bytes", "_delta_mark", "_deltas",
+        "_is_stale", "_last_delta", "_loop", "_open", "_origin", "_recorder", "_sink", "_timer",
+        "_unread", "backend", "fields", "headers", "is_paused", "lease", "pace", "parser",
+        "request", "sent_at", "status",
     )  # fmt: skip
     headers: Headers
     fields: dict[bytes, bytes]
-    tape: Tape
 
     def __init__(
         self,
         lease: Lease,
-        call: UpstreamRequest,
+        request: UpstreamRequest,
         origin: Origin,
-        open_answers: set["UpstreamResponse"],
+        all_open: set["UpstreamResponse"],
     ) -> None:
-        self.lease, self.call, self._origin, self._open = lease, call, origin, open_answers
+        self.lease, self.request, self._origin, self._open = lease, request, origin, all_open
         self.backend, self._loop = origin.name, origin.loop
-        self.status, self.streamed, self.since = 0, call.needs.prompt.stream, self._loop.time()
-        self.held: list[bytes] = []
-        self.comments: list[bytes] = []
-        self.verdict: Outcome | None = None  # On the start of the answer.
-        self.failure: Outcome | None = None  # Why it stopped short.
-        self.flaw: Outcome | None = None  # An error or an abort that came after output.
-        self.is_events = self.paused = self.finished = self.ended = False
-        self.pieces = self.pieces_seen = 0  # Writes of output; and their count at the last sweep.
-        self.surplus = 0  # Tokens beyond those: they shared a write, or came before a pause.
+        self.status, self.sent_at = 0, self._loop.time()
+        self.parser = self._new_parser(request.needs.prompt.stream)
+        self.is_paused = self._is_stale = False
+        self.pace: Pace | None = None  # From its first output on.
         self._connection: Connection | None = None
-        self._sink: Sink | None = None
-        self._backlog: Backlog | None = None
-        self._change: asyncio.Future[None] | None = None
+        self._changed: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._framer: events.Framer | None = None
-        self._before = self._last = b""
-        self._held_bytes = 0
-        self._blank = -1  # The count of tokens that stands for none, if the role went out alone.
-        self._stale = self._unhurried = False
+        self._unread = self._charged = self._deltas = self._delta_bytes = 0
+        self._last_delta = b""
 
     def __enter__(self) -> Self:
         self._open.add(self)
@@ -106,265 +89,214 @@ class UpstreamResponse:
     def __exit__(self, *_: object) -> None:
         self._open.remove(self)
         self._close()
-        if self._backlog:
-            self._backlog.flush_soon()
-        lease, self._sink = self.lease, None
-        if lease.outcome is Outcome.SERVED or lease.outcome is Outcome.PASSED:
-            if self.failure or self.flaw in (Outcome.ERROR, Outcome.UNCLEAR, Outcome.BUSY):
-                lease.outcome = Outcome.CUT
-            elif self.flaw is Outcome.ABORTED:
-                lease.outcome = Outcome.HALTED
-            elif self.flaw or not self.ended:
-                lease.outcome = Outcome.PASSED if self.ended else Outcome.LEFT
-            lease.usage = events.usage(self._before + self._last)
+        self.lease.outcome = outcome = self.parser.outcome()
+        if outcome is Outcome.SERVED:
+            self.lease.calls_tool = self.parser.reader.calls_tool
+        if self._charged:
+            self.request.body.charge(-self._charged)
 
     @property
-    def flowing(self) -> bool:
-        return self._sink is not None
+    def is_stream(self) -> bool:
+        return isinstance(self.parser, StreamParser)
 
-    async def start(self, on_comment: OnComment | None) -> None:
-        """Send the call, and judge the start of its answer, which is left in `held`."""
-        lease, origin = self.lease, self._origin
-        # An idle one may have been closed, and a handle cannot be sent again.
-        connection = None if self.call.transfer else origin.reuse()
+    @property
+    def events(self) -> int:
+        """How often the engine has shown that it works on this request."""
+        return self.parser.engine_events + self._deltas
+
+    def estimate_output(self) -> int:
+        """The tokens that it has sent so far."""
+        if not isinstance(self.parser, StreamParser):
+            return 0
+        return self.parser.estimate_output(self._deltas, self._delta_bytes, self._last_delta)
+
+    async def start(self, credentials: bytes, on_comments: OnComments | None = None) -> None:
+        """Send the request, and wait until its answer has begun or has failed."""
+        origin = self._origin
+        # An idle connection may have been closed, and a KV transfer cannot be sent again.
+        connection = None if self.request.transfer else origin.reuse()
         while True:
             try:
                 self._connection = connection or await origin.connect()
             except (Unreachable, Exhausted) as error:
-                lease.outcome = failure_of(error)
-                if self._stale and lease.outcome is Outcome.UNREACHABLE:
-                    lease.outcome = Outcome.DROPPED  # This very call may have killed the server.
-                return
-            self._stale = False
-            self._connection.send(*self.call.wire(origin), self)
-            while self.comments or (self.verdict is None and self.failure is None):
-                if not self.comments:
-                    await self._changed()
-                    continue
-                comments, self.comments = b"".join(self.comments), []
-                if on_comment:
-                    await on_comment(self, comments)
-                self._held_bytes -= len(comments)
-            if not self._stale:
+                failure = _CONNECT_FAILURES[type(error)]
+                # If the first connection was not stale after all, this request may have killed it.
+                may_have_killed = self._is_stale and failure is Outcome.UNREACHABLE
+                return self.parser.lose(Outcome.DROPPED if may_have_killed else failure)
+            self._is_stale = False
+            self._connection.send(*self.request.wire(origin, credentials), self)
+            while self._connection and self.parser.state is State.WAITING:
+                if not self.parser.released:
+                    await self._next_change()
+                elif (comments := self._take_released()) and on_comments:
+                    await on_comments(self, comments)
+            if not self._is_stale:
                 break
-            connection = self.failure = None
-        if self.failure and not self.is_events:
-            self.verdict = None  # Nothing has reached the client, and half a body is no use.
-        elif self.verdict not in (None, Outcome.SERVED, Outcome.PASSED):
-            await self._await_end()
-        lease.outcome = self.verdict or self.failure or Outcome.DROPPED
-        if self.streamed and lease.outcome is Outcome.SERVED:
-            lease.first_token()
+            connection = None
+        if not self.parser.has_begun:
+            await self._wait_for_end()
+        elif self.status < 300 and (self.is_stream or self.request.needs.prompt.stream):
+            self.pace = Pace(self._loop.time(), self.events - 1)
+            self.lease.first_token()
+        return None
+
+    async def next_events(
+        self, sink: DeltaSink | None = None, recorder: Callable[[bytes], None] | None = None
+    ) -> list[Event]:
+        """Wait for more of the answer. An empty list means that it has ended, or failed.
+
+        Meanwhile, events that only add text go straight to `sink` and `recorder`. That is nearly
+        all of a stream, and spares each such event a parse and a switch to the handler's task.
+        """
+        parser = self.parser
+        while not parser.released and self._connection:
+            if parser.state is State.COMPLETE or parser.state is State.FAILED:
+                await self._wait_for_end()
+                break
+            if self.is_paused:
+                if sink:
+                    await sink.drain()
+                self._resume_reading()
+                continue
+            if sink and parser.needs_no_deltas and parser.api.delta_mark:
+                self._sink, self._recorder, self._delta_mark = sink, recorder, parser.api.delta_mark
+                self._connection.shortcut = self._relay_delta
+            await self._next_change()
+        return self._take_released()
 
     async def read(self) -> bytes:
-        """The whole body. Raises `ProxyError` if it is cut, or longer than one event may be."""
-        if self._connection:
-            self._held_bytes -= events.MAX_EVENT_BYTES
-            self._resume()
-            while self._connection and not self.paused:
-                await self._changed()
-        if not self.ended:
-            raise no_answer(self.failure or Outcome.DROPPED)
-        self._last = b"".join(self.held)
-        return self._last
+        """All that there is of an answer that is no stream."""
+        body = bytearray()
+        while pieces := await self.next_events():
+            body += b"".join([piece.raw for piece in pieces])
+            if len(body) > MAX_WITHHELD_BYTES:
+                self.give_up(Outcome.DROPPED)
+        return bytes(body)
 
-    def record_on(self, tape: Tape) -> None:
-        """All that `relay` writes."""
-        self.tape, self._backlog = tape, tape.backlog
-
-    async def relay(self, sink: Sink) -> None:
-        """Write the answer until it ends or fails. A `flaw` and what follows it stay in `held`."""
-        self.since = self.seen_at = self._loop.time()
-        self._sink, self._usual = sink, events.USUAL_MARKS[self.call.route.api]
-        opening, self.held = b"".join(self.held), []
-        self._pass(opening)
-        del opening, self.headers, self.fields  # Thousands of open streams would each keep them.
-        if self._connection and self.is_events and sink.chunked and not self.flaw:
-            self._connection.shortcut = self._pass_chunk
-        while self._connection and not self.held:
-            if self.paused:
-                await sink.drain()
-                self._resume()
-            else:
-                await self._changed()
-        await self._await_end()
-        if self.is_events and not (self.finished or self.flaw or self.failure):
-            self.failure = Outcome.DROPPED
-
-    def fail(self, failure: Outcome) -> None:
+    def give_up(self, cause: Outcome) -> None:
         if self._connection:
             self._close()
-            self.failure = failure
+            self.parser.lose(cause)
             self._wake()
 
-    def leave(self) -> None:
-        """Stop reading an answer that has done nothing wrong."""
-        self._close()
-        self.finished = True
-        self._wake()
+    def error(self) -> ProxyError:
+        """What to tell the client of a failure, where the backend's own error cannot be used."""
+        failure = self.parser.failure or Outcome.DROPPED
+        if self.parser.outcome() is Outcome.CANCELLED:
+            return ProxyError(503, "aborted", "An administrator aborted the request.")
+        if failure.error_code == "no_descriptors":
+            return ProxyError(503, failure.error_code, "The proxy is out of connections.")
+        if failure.error_code == "backend_stalled":
+            return ProxyError(504, failure.error_code, "The backend stopped producing tokens.")
+        if failure.error_code == "backend_lost":
+            return ProxyError(502, failure.error_code, "The connection to the backend was lost.")
+        status = self.status if self.status >= 400 else 502 if failure.error_code else 400
+        message = self.parser.failure_message() or "The backend gave up the answer."
+        return ProxyError(status, "backend_error", message)
 
-    # The connection calls these four.
+    # The connection calls these five.
 
     def on_head(self, status: int, headers: Headers, fields: dict[bytes, bytes]) -> None:
         self.status, self.headers, self.fields = status, headers, fields
-        kind = fields.get(b"content-type", b"").lower()
-        encoded = fields.get(b"content-encoding", b"identity") != b"identity"
-        self.is_events = status == 200 and kind.startswith(b"text/event-stream") and not encoded
-        self.streamed |= self.is_events
-        self._unhurried = (
-            status != 200 or b"content-length" in fields or kind.startswith(b"application/json")
+        is_stream = (
+            status == 200
+            and fields.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+            and fields.get(b"content-encoding", b"identity") == b"identity"
         )
+        if is_stream != self.is_stream:
+            expected, self.parser = self.parser, self._new_parser(is_stream)
+            self.parser.aborted_ids = expected.aborted_ids
+        if isinstance(self.parser, BodyParser):
+            self.parser.take_head(status, fields)
 
     def on_data(self, data: bytes) -> None:
-        if self.is_events and (self._framer or not data.endswith(b"\n\n")):
-            data = self._whole_events(data)
-            if not data:
-                return
-        if self._sink and not self.held:
-            self._pass(data)
-            return
-        self._held_bytes += len(data)
-        if self.is_events and self.verdict is None:
-            self._judge_opening(data)
-        else:
-            self.held.append(data)
-        if self._held_bytes > MAX_HELD_BYTES:
-            self._pause()
-        if self.verdict is None and (self.paused or not (self.is_events or self._unhurried)):
-            self._decide(Outcome.SERVED if self.status < 300 else Outcome.PASSED)
+        parser = self.parser
+        if self._connection:
+            self._connection.shortcut = None  # Later events must not overtake these.
+        parser.feed(data)
+        if parser.state is State.WAITING:
+            if parser.withheld_bytes > MAX_WAITING_BYTES:
+                parser.begin()
+            elif parser.engine_events and self._timer is None:
+                self._timer = self._loop.call_later(_ROLE_SECONDS, self._begin_without_output)
+        if parser.kept_bytes > _READ_AHEAD_BYTES or self._charged:
+            self._charge_buffer(parser.kept_bytes)
+        if parser.released:
+            self._unread += len(data)
+            if self._unread > _READ_AHEAD_BYTES:
+                self._pause_reading()
+        if parser.released or parser.state is not State.WAITING:
+            self._wake()
 
     def on_end(self) -> None:
         assert self._connection is not None
-        framed, self._connection = self._connection.framed, None
-        self.finished |= framed and self.call.route.api is Api.OTHER  # It may have no last event.
-        self._accept_opening()
-        if not self.is_events:
-            self.verdict = self.verdict or events.judge_whole(
-                self.status, b"".join(self.held), self.call.route.api
-            )
-        elif self.verdict is None:
-            self.failure = Outcome.DROPPED
-        elif self._framer:
-            self._take_unterminated(bytes(self._framer))
-        self.ended = not self.failure
+        is_framed, self._connection = self._connection.framed, None
+        self.parser.end(is_framed)
         self._wake()
 
     def on_break(self, stale: bool) -> None:
-        self._connection, self.failure, self._stale = None, Outcome.DROPPED, stale
-        self._stale &= self._loop.time() - self.since < _STALE_SECONDS
-        self._accept_opening()
+        self._connection = None
+        self._is_stale = stale and self._loop.time() - self.sent_at < _STALE_SECONDS
+        if not self._is_stale:
+            self.parser.lose(Outcome.DROPPED)
         self._wake()
 
-    def _judge_opening(self, data: bytes) -> None:
-        for start, event in events.split(data):
-            kind = events.classify(event)
-            if kind is Event.COMMENT:
-                self.comments.append(event)
-                self._wake()
-            elif kind is Event.PREAMBLE or kind is Event.OPENING:
-                self.held.append(event)
-                if kind is Event.OPENING and self._timer is None:
-                    self._timer = self._loop.call_later(_OPENING_SECONDS, self._accept_opening)
-            else:
-                self.held.append(data[start:])
-                kind = Outcome.ABORTED if kind is Event.DONE else kind
-                self._decide(kind if isinstance(kind, Outcome) else Outcome.SERVED)
-                return
-
-    def _take_unterminated(self, rest: bytes) -> None:
-        """Half an event would spoil whatever follows it, so it goes on only as a stream's end."""
-        if self.finished or events.classify(rest) in (Event.FINISH, Event.DONE):
-            (self._pass if self._sink and not self.held else self.held.append)(rest)
-
-    def _pass(self, data: bytes) -> None:
-        assert self._sink is not None
-        tokens = data.count(self._usual) if self.is_events else 1
-        if self.is_events and tokens != data.count(b"data:"):
-            data, tokens = self._up_to_flaw(data)
-        if not data:
-            return
-        if data[0] != _COLON or b"\ndata" in data:  # A comment is no sign of life.
-            self.pieces += 1
-            self.surplus += tokens - 1
-            self._before, self._last = self._last, data
-        if self._backlog:
-            self._backlog.add(self, data)
-        if self._sink.write(data):
-            self._pause()
-
-    def _pass_chunk(self, chunk: bytes) -> bool:
-        """`on_data` and `_pass` for one usual event, whose framing can stay as it came."""
+    def _relay_delta(self, chunk: bytes) -> bool:
+        """Take an HTTP chunk if it is one event that only adds text."""
         size = len(chunk)
         # On bytes, `in` first raises and catches an error, which takes longer than the search.
-        if chunk.rfind(self._usual) < 0 or chunk.find(b"\n\n") != size - 4 or self._framer:
+        if chunk.rfind(self._delta_mark) < 0 or chunk.find(b"\n\n") != size - len(b"\n\n\r\n"):
             return False
-        self.pieces += 1
-        self._last = chunk
-        if (backlog := self._backlog) is not None:  # `Backlog.add` inline, by size alone.
-            backlog.sources.append(self)
-            backlog.pieces.append(chunk)
-            backlog.room -= size
-            if backlog.room < 0:
-                backlog.flush()
-        if self._sink.write_chunk(chunk):  # type: ignore[union-attr]
-            self._pause()
+        self._deltas += 1
+        self._delta_bytes += size
+        self._last_delta = chunk
+        if self._recorder:
+            self._recorder(chunk)
+        if self._sink.write_chunk(chunk):
+            self._pause_reading()
         return True
 
-    def _up_to_flaw(self, data: bytes) -> tuple[bytes, int]:
-        """Also count the events that stand for a token."""
-        tokens, kinds = 0, events.TOKEN_KINDS[self.call.route.api]
-        for start, event in events.split(data):
-            kind = events.classify(event)
-            tokens += self._usual in event or kind in kinds
-            if kind is Event.DONE and self.pieces + self.surplus + tokens == self._blank:
-                kind = kind if self.finished else Outcome.UNCLEAR  # An abort before any token.
-            self.finished |= kind is Event.FINISH or kind is Event.DONE
-            if isinstance(kind, Outcome):
-                self.flaw = kind
-                if self._connection:
-                    self._connection.shortcut = None
-                if self.call.route.api is not Api.OTHER:  # Elsewhere, an error need not be the end.
-                    self.held.append(data[start:])
-                    self._wake()
-                    return data[:start], tokens
-        return data, tokens
+    def _new_parser(self, is_stream: bool) -> StreamParser | BodyParser:
+        return (StreamParser if is_stream else BodyParser)(self.request.route.api)
 
-    def _whole_events(self, data: bytes) -> bytes:
-        if self._framer is None:
-            self._framer = events.Framer()
-        before = len(self._framer)
-        whole = self._framer.feed(data)
-        fits = self.call.body.charge(len(self._framer) - before)
-        if not fits or len(self._framer) > events.MAX_EVENT_BYTES:
-            self.fail(Outcome.DROPPED)
-        return whole
+    def _take_released(self) -> list[Event]:
+        events, self.parser.released, self._unread = self.parser.released, [], 0
+        if self.is_paused and events:
+            self._resume_reading()
+        return events
 
-    async def _await_end(self) -> None:
-        if self._connection:
-            self._timer = self._loop.call_later(_ERROR_TAIL_SECONDS, self.fail, Outcome.DROPPED)
-        while self._connection:
-            await self._changed()
-
-    def _accept_opening(self) -> None:
-        if self._timer and self.verdict is None:
-            self._blank = b"".join(self.held).count(events.USUAL_MARKS[self.call.route.api])
-            self._decide(Outcome.SERVED)
-
-    def _decide(self, verdict: Outcome) -> None:
-        self.verdict = verdict
+    def _begin_without_output(self) -> None:
+        """Hidden reasoning can leave a role alone for long, and the prefill is over."""
+        self.parser.begin()
         self._wake()
 
-    def _pause(self) -> None:
-        if self._connection and not self.paused:
+    def _charge_buffer(self, size: int) -> None:
+        fits = self.request.body.charge(size - self._charged)
+        self._charged = size
+        if size > MAX_WITHHELD_BYTES or (not fits and self.is_stream):
+            self.give_up(Outcome.DROPPED)
+
+    async def _wait_for_end(self) -> None:
+        if self._connection:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.call_later(_TAIL_SECONDS, self.give_up, Outcome.DROPPED)
+            self._resume_reading()
+        while self._connection:
+            await self._next_change()
+
+    def _pause_reading(self) -> None:
+        if self._connection and not self.is_paused:
             self._connection.transport.pause_reading()
-            self.paused = True
+            self.is_paused = True
             self._wake()
 
-    def _resume(self) -> None:
-        self.paused, self.since = False, self._loop.time()
-        self.surplus, self.pieces = self.surplus + max(0, self.pieces - 1), min(1, self.pieces)
-        if self._connection:
-            self._connection.transport.resume_reading()
+    def _resume_reading(self) -> None:
+        if self.is_paused:
+            self.is_paused = False
+            self.pace = Pace(self._loop.time(), self.events - 1)  # The wait was not the backend's.
+            if self._connection:
+                self._connection.transport.resume_reading()
 
     def _close(self) -> None:
         if self._timer:
@@ -373,20 +305,10 @@ class UpstreamResponse:
             self._connection.abort()
         self._timer = self._connection = None
 
-    def _changed(self) -> asyncio.Future[None]:
-        self._change = self._loop.create_future()
-        return self._change
+    def _next_change(self) -> asyncio.Future[None]:
+        self._changed = self._loop.create_future()
+        return self._changed
 
     def _wake(self) -> None:
-        if self._change is not None and not self._change.done():
-            self._change.set_result(None)
-
-
-def failure_of(error: OSError) -> Outcome:
-    return _FAILURES.get(type(error), Outcome.DROPPED)
-
-
-def no_answer(failure: Outcome) -> ProxyError:
-    if failure is Outcome.STALLED:
-        return ProxyError(504, "backend_stalled", "The backend stopped producing tokens.")
-    return ProxyError(502, "backend_lost", "The connection to the backend was lost.")
+        if self._changed is not None and not self._changed.done():
+            self._changed.set_result(None)

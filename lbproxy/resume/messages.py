@@ -1,163 +1,136 @@
-"""`/v1/messages`, where vLLM continues no message but does take a prompt's token ids.
+"""Resuming `/v1/messages`, which reports no token ids and continues no message.
 
-So we put the request in chat form and have `/tokenize` render that. Its length must be the one that
-the stream reported, or our form is not vLLM's, and the answer is not continued.
+vLLM turns such a request into a chat. For plain text that is simple enough to do here too, and the
+chat's prompt must then have the length that the cut stream reported.
 """
 
-import json
-from collections.abc import Iterator
-from typing import Any
+import msgspec
 
-from lbproxy.resume.tokenizer import Tokenizer
-from lbproxy.resume.transcript import Json, Transcript, Unsafe
+from lbproxy.resume.backend import LeasedBackend, Unproven
+from lbproxy.resume.transcript import Choice, OriginalPrompt, Transcript, read_as
+from lbproxy.vllm.api import Event, EventKind
+from lbproxy.vllm.sse import Json, encode_event
+from lbproxy.vllm.usage import read_usage
 
-_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+_SAME_IN_CHAT = (
+    *("model", "max_tokens", "temperature", "top_p", "top_k", "cache_salt", "chat_template_kwargs"),
+)
+_PLAIN_FIELDS = {*_SAME_IN_CHAT, "messages", "system", "stop_sequences", "stream", "metadata"}
 _BILLING_LINE = "x-anthropic-billing-header"  # vLLM leaves it out of the prompt.
 
 
-class Messages(Transcript):
-    def __init__(self) -> None:
-        super().__init__()
-        self._prompt_tokens = self._blocks = self._offset = 0
-        self._thinking: list[str] = []
-        self._open: str | None = None  # The type of the last block, until it stops.
-        self._joins = False  # Whether the continuation's first block is the rest of the text.
+class _Text(msgspec.Struct, tag="text"):
+    """A block of text."""
+
+    text: str
+
+
+class _Turn(msgspec.Struct):
+    """A message that has nothing but text."""
+
+    role: str
+    content: str | list[_Text]
+
+
+class _PlainRequest(msgspec.Struct):
+    """The prompt of a request without tools, thinking or media."""
+
+    messages: list[_Turn]
+    system: str | list[_Text] | None = None
+
+
+class _Event(msgspec.Struct):
+    """An event of the cut stream."""
+
+    type: str
+    message: Json = {}
+    content_block: Json = {}
+    delta: Json = {}
+
+
+class MessageTranscript(Transcript):
+    """A cut message."""
+
+    _reported_prompt: int | None = None
+    _has_block = False
 
     def take(self, event: Json) -> None:
-        match event["type"]:
-            case "message_start":
-                self._prompt_tokens = _input(event)
-            case "content_block_start":
-                self._open, self._blocks = event["content_block"]["type"], event["index"] + 1
-                self.has_tool_call |= self._open not in ("text", "thinking")
-                self.has_reasoning |= self._open == "thinking"
-            case "content_block_delta":
-                self.add_text(event["delta"].get("text", ""))
-                self._thinking += filter(None, [event["delta"].get("thinking")])
-            case "content_block_stop":
-                self._open = None
-            case "message_delta":
-                self.finished = self.can_end = True
-            case "message_stop":
-                self.ended = True
+        read: _Event = read_as(_Event, event)
+        if read.type == "message_start":
+            usage = read_usage(msgspec.json.encode(read.message.get("usage")).decode())
+            self._reported_prompt = usage.prompt if usage else None
+        elif read.type == "content_block_start" and not self._has_block:
+            self._has_block = True
+            if read.content_block.get("type") != "text":
+                raise Unproven("it has thinking or a tool call")
+        elif read.type == "content_block_delta":
+            self.output.add(Choice({"content": read.delta.get("text")}))
+        elif read.type != "ping":
+            raise Unproven("its text has ended")
 
-    async def continuation(self, request: Json, tokenizer: Tokenizer) -> Json:
-        text = self.text_to_carry(request)
-        if self._open == "thinking" or (not text and (self.has_reasoning or self.has_tool_call)):
-            raise Unsafe
-        self._joins = bool(text or self._open)
-        self._offset = self._blocks - bool(self._open)
-        if not text:
-            return request
-        self.require_free_text(request, (request.get("output_config") or {}).get("format"))
-        chat, partial = _as_chat(request), {"role": "assistant", "content": text}
-        if self._thinking:
-            partial["reasoning"] = "".join(self._thinking)
-        flags = {"continue_final_message": True, "add_generation_prompt": False}
-        prompt = await tokenizer.render(chat)
-        ids = await tokenizer.render(chat | flags | {"messages": [*chat["messages"], partial]})
-        if not (prompt and ids and len(ids) > len(prompt) == self._prompt_tokens):
-            raise Unsafe
-        self.count(len(ids) - len(prompt))
-        changes = self.lower_limit(request, "max_tokens")
-        return request | changes | {"kv_transfer_params": {"prompt_token_ids": ids}}
+    def check(self) -> None:
+        if any(value for name, value in self.request.items() if name not in _PLAIN_FIELDS):
+            raise Unproven("its request has more than plain text")
+        self.generation_request()
 
-    def accepts(self, opening: Json) -> bool:
-        if _input(opening) != self._prompt_tokens + self.in_prompt:
-            raise Unsafe
-        return True
+    def generation_request(self) -> Json:
+        plain: _PlainRequest = read_as(_PlainRequest, self.request)
+        if any(turn.role not in ("user", "assistant") for turn in plain.messages):
+            raise Unproven("where a system message goes depends on the model")
+        system = "".join(t for t in _texts(plain.system or "") if not t.startswith(_BILLING_LINE))
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for turn in plain.messages:
+            texts = _texts(turn.content)
+            parts = [{"type": "text", "text": text} for text in texts]
+            messages.append({"role": turn.role, "content": texts[0] if len(texts) == 1 else parts})
+        same = {name: self.request[name] for name in _SAME_IN_CHAT if name in self.request}
+        return same | {"messages": messages, "stop": self.request.get("stop_sequences")}
 
-    def rewrite(self, event: Json) -> list[Json]:
-        kind = event["type"]
-        if kind == "message_start":
-            return []
-        if kind == "message_delta":
-            self._move_back(event["usage"])
-            return [*self._close_block(), event]
-        if "index" not in event:
-            return [event]
-        closing: list[Json] = []
-        if kind == "content_block_start" and self._joins and not event["index"]:
-            if event["content_block"]["type"] not in ("text", "thinking"):
-                closing, self._joins, self._offset = self._close_block(), False, self._blocks
-            elif self._open:
-                return []
-            else:
-                event["content_block"] = {"type": "text", "text": ""}
-        elif kind == "content_block_delta" and self._joins and not event["index"]:
-            # A parser that has not seen the thinking end takes the text for it.
-            delta = event["delta"]
-            if not (text := self.seam.join(delta.get("text") or delta.get("thinking") or "")):
-                return []
-            event["delta"] = {"type": "text_delta", "text": text}
-        return [*closing, event | {"index": event["index"] + self._offset}]
+    async def find_prompt(self, backend: LeasedBackend) -> OriginalPrompt:
+        prompt = await super().find_prompt(backend)
+        if len(prompt.ids) != self._reported_prompt:
+            raise Unproven("as a chat, its prompt has another length")
+        return prompt
 
-    def ending(self) -> bytes:
-        events: list[Json] = []
-        if not self.finished:
-            usage = {"input_tokens": self._prompt_tokens, "output_tokens": self.carried}
-            delta = {"stop_reason": "max_tokens", "stop_sequence": None}
-            events = [
-                *self._close_block(),
-                {"type": "message_delta", "delta": delta, "usage": usage},
-            ]
-        return b"".join(map(self.encode, [*events, {"type": "message_stop"}]))
+    def events_for(self, chunk: Json, choice: Choice) -> list[Event]:
+        if choice.reasoning or choice.calls_tool:
+            raise Unproven("its rest is more than text")
+        events = []
+        if choice.content and not self._has_block:
+            self._has_block = True
+            events.append(_event("content_block_start", content_block=_block(""), index=0))
+        if choice.content:
+            delta = {"type": "text_delta", "text": choice.content}
+            events.append(_event("content_block_delta", delta=delta, index=0))
+        return events
 
-    def _close_block(self) -> list[Json]:
-        return [{"type": "content_block_stop", "index": self._blocks - 1}] if self._open else []
-
-    def _move_back(self, usage: Json) -> None:
-        usage["output_tokens"] += self.carried
-        left = self._prompt_tokens
-        for name in reversed(_INPUT_COUNTS):
-            if usage.get(name):
-                usage[name] = min(usage[name], left)
-                left -= usage[name]
+    def ending(self, last: Choice, usage: Json) -> list[Event]:
+        stop = last.stop_reason if isinstance(last.stop_reason, str) else None
+        reason = "max_tokens" if last.finish_reason == "length" else "end_turn"
+        delta = {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
+        counts = {
+            "input_tokens": usage["prompt_tokens"],
+            "output_tokens": usage["completion_tokens"],
+        }
+        if details := usage.get("prompt_tokens_details"):
+            read, made = details.get("cached_tokens") or 0, details.get("created_cache_tokens") or 0
+            counts |= {"cache_creation_input_tokens": made, "cache_read_input_tokens": read}
+            counts["input_tokens"] -= read + made
+        closing = [_event("content_block_stop", index=0)] if self._has_block else []
+        return [
+            *closing,
+            _event("message_delta", delta=delta, usage=counts),
+            _event("message_stop"),
+        ]
 
 
-def _input(start: Json) -> int:
-    return sum(start["message"]["usage"].get(name) or 0 for name in _INPUT_COUNTS)
+def _texts(content: str | list[_Text]) -> list[str]:
+    return [content] if isinstance(content, str) else [part.text for part in content if part.text]
 
 
-def _as_chat(request: Json) -> Json:
-    turns = [{"role": "system", "content": request.get("system") or ""}, *request["messages"]]
-    chat: Json = {"messages": [message for turn in turns for message in _chat_messages(turn)]}
-    chat["chat_template_kwargs"] = request.get("chat_template_kwargs")
-    if tools := request.get("tools"):
-        chat["tools"] = [_chat_tool(tool) for tool in tools]
-    return chat
+def _block(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
-def _chat_tool(tool: Json) -> Json:
-    function = {"name": tool["name"], "description": tool.get("description")}
-    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
-
-
-def _chat_messages(turn: Json) -> Iterator[Json]:
-    message: Json = {"role": turn["role"]}
-    texts: list[str] = []
-    for block in _blocks(turn["content"]):
-        if block["type"] == "text":
-            texts += filter(None, [block["text"]])
-        elif block["type"] == "thinking":
-            message["reasoning"] = message.get("reasoning", "") + block["thinking"]
-        elif block["type"] == "tool_use":
-            function = {"name": block["name"], "arguments": json.dumps(block["input"])}
-            call = {"id": block["id"], "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(call)
-        elif block["type"] == "tool_result":
-            result = "\n".join(part["text"] for part in _blocks(block.get("content") or ""))
-            yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": result}
-        elif block["type"] != "redacted_thinking":  # With media, vLLM ignores the ids.
-            raise Unsafe
-    if turn["role"] == "system":
-        texts = ["".join(text for text in texts if not text.startswith(_BILLING_LINE))]
-    if any(texts):
-        parts = [{"type": "text", "text": text} for text in texts]
-        message["content"] = texts[0] if len(texts) == 1 else parts
-    if len(message) > 1:
-        yield message
-
-
-def _blocks(content: Any) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _event(name: str, **fields: object) -> Event:
+    return Event(EventKind.OUTPUT, encode_event({"type": name, **fields}, name))

@@ -1,132 +1,130 @@
-"""`/v1/responses`, where vLLM continues a last message that is marked as incomplete."""
+"""Resuming `/v1/responses`, which reports its prompt's token ids but takes none.
 
-from lbproxy.resume.tokenizer import Tokenizer
-from lbproxy.resume.transcript import Complete, Json, Transcript, Unsafe, showing_reasoning
+So the rest of a plain text is generated on the chat route, from the ids that this route reported.
+"""
 
-_PREAMBLE = ("response.created", "response.in_progress")
-_OPENING = ("response.output_item.added", "response.content_part.added")
-_FINAL = ("response.completed", "response.incomplete", "response.failed")
+import secrets
+
+import msgspec
+
+from lbproxy.resume.backend import LeasedBackend, Unproven, token_ids
+from lbproxy.resume.transcript import Choice, OriginalPrompt, Transcript, is_all_text, read_as
+from lbproxy.vllm.api import Event, EventKind
+from lbproxy.vllm.responses import Responses
+from lbproxy.vllm.sse import Json, encode_event
+
+_SAME_IN_CHAT = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "priority"),
+    *("cache_salt", "chat_template_kwargs", "session_id"),
+)
+_PLAIN_FIELDS = {
+    *_SAME_IN_CHAT,
+    *("input", "instructions", "max_output_tokens", "stream", "store", "request_id"),
+    *("metadata", "user", "prompt_cache_key"),
+}
 
 
-class Responses(Transcript):
-    def __init__(self) -> None:
-        super().__init__()
+class _Event(msgspec.Struct):
+    """An event of the cut stream."""
+
+    type: str
+    sequence_number: int = 0
+    response: Json = {}
+    item: Json = {}
+    delta: str = ""
+
+
+class _Probe(msgspec.Struct):
+    """A response of one token, with the prompt that it had."""
+
+    input_messages: list[Json]
+    output: list[Json]
+    usage: Json
+
+
+class ResponseTranscript(Transcript):
+    """A cut response."""
+
+    def __init__(self, request: Json) -> None:
+        super().__init__(request)
         self._response: Json = {}
-        self._sequence = -1
-        self._done: list[Json] = []
-        self._item: Json = {}  # The one under way, with the types of its events so far.
-        self._shown: set[str] = set()
-        self._message: Json = {}  # The one that was cut, and those before it.
-        self._earlier: list[Json] = []
-        self._thoughts = 0
-        self._is_full = False  # The limit is reached, so the continuation's token is dropped.
+        self._message: Json = {}
+        self._usage: Json = {}
+        self._sequence = 0
 
     def take(self, event: Json) -> None:
-        kind, self._sequence = event["type"], event["sequence_number"]
-        self._response = self._response or event["response"]
-        self.ended = self.finished = kind in _FINAL
-        if kind == "response.output_item.added":
-            self._item, self._shown = event["item"], set()
-            self.has_tool_call |= self._item["type"] not in ("message", "reasoning")
-        elif kind == "response.output_item.done":
-            self._item = {}
-            self._done.append(event["item"])
-        elif kind == "response.output_text.delta":
-            self.add_text(event["delta"])
-        self._thoughts += kind == "response.reasoning_text.delta"
-        self._shown.add(kind)
+        read: _Event = read_as(_Event, event)
+        self._sequence = read.sequence_number
+        if read.type in ("response.created", "response.in_progress"):
+            self._response = read.response
+        elif read.item.get("type") == "message" and "id" in read.item and not self._message:
+            self._message = read.item
+        elif read.type == "response.output_text.delta":
+            self.output.add(Choice({"content": read.delta}))
+        elif read.type != "response.content_part.added":
+            raise Unproven("it has more than one open message")
 
-    async def continuation(self, request: Json, tokenizer: Tokenizer) -> Json:
-        text = self.text_to_carry(request)
-        self._message, self._earlier = self._item, list(self._done)
-        if (
-            self._item.get("type") != "message"
-            or "response.output_text.done" in self._shown
-            or any(item["type"] != "reasoning" for item in self._done)
-            or (self._done and not text)
+    def check(self) -> None:
+        if any(value for name, value in self.request.items() if name not in _PLAIN_FIELDS):
+            raise Unproven("its request has more than plain text")
+        items = self.request.get("input")
+        kinds = [isinstance(i, dict) and i.get("type", "message") for i in items or ()]
+        if isinstance(items, list) and not (
+            is_all_text(items) and kinds == ["message"] * len(items)
         ):
-            raise Unsafe
-        self.require_free_text(request, (request.get("text") or {}).get("format"))
-        thoughts = [part["text"] for item in self._done for part in item["content"]]
-        ids = await tokenizer.encode("".join([*thoughts, text])) if text else []
-        self.count(None if ids is None else len(ids))
-        self.carried = max(self.carried, self._thoughts + bool(text))
-        try:
-            changes = self.lower_limit(request, "max_output_tokens")
-        except Complete:  # The last event needs counts that only a backend has.
-            changes, self._is_full = {"max_output_tokens": 1}, True
-        if text:
-            given = request["input"]
-            given = [{"role": "user", "content": given}] if isinstance(given, str) else given
-            partial = self._item | {"status": "incomplete", "content": [_part(text)]}
-            changes["input"] = [*given, *self._done, partial]
-            changes |= showing_reasoning(request)
-        # Stored, it would have another id and only the rest of the text.
-        return request | changes | {"store": False}
+            raise Unproven("its input has more than plain text")
+        if self.output.is_empty or not (self._message and self._response):
+            raise Unproven("its message has not begun")
 
-    def rewrite(self, event: Json) -> list[Json]:
-        kind, events = event["type"], [event]
-        if kind in _PREAMBLE:
-            return []
-        if "response" in event:
-            events[:0] = self._close_message()
-            self._mend_response(event["response"])
-        elif event["output_index"] == 0:
-            if event.get("item", self._message)["type"] != "message":
-                raise Unsafe
-            if kind in _OPENING and kind in self._shown:
-                return []
-            self._mend_message(event)
-        if "output_index" in event:
-            event["output_index"] += len(self._earlier)
-        if event.get("delta") == "":
-            return []
-        return [e | {"sequence_number": n} for n, e in enumerate(events, self._sequence + 1)]
+    def generation_request(self) -> Json:
+        """The ids take the place of these messages, and the proof fails if they do not."""
+        same = {name: self.request[name] for name in _SAME_IN_CHAT if name in self.request}
+        messages = [{"role": "user", "content": ""}]
+        return same | {"messages": messages, "max_tokens": self.request.get("max_output_tokens")}
 
-    def _mend_message(self, event: Json) -> None:
-        if "item_id" in event:
-            event["item_id"] = self._message["id"]
-        if event["type"] == "response.output_text.delta":
-            event["delta"] = "" if self._is_full else self.seam.join(event["delta"])
-        elif event["type"] == "response.output_text.done":
-            event["text"] = self.text.getvalue()
-        elif event["type"] == "response.content_part.done":
-            event["part"]["text"] = self.text.getvalue()
-        elif event["type"] == "response.output_item.done":
-            event["item"] = self._whole_message()
+    async def find_prompt(self, backend: LeasedBackend) -> OriginalPrompt:
+        probe_id = f"resp_{secrets.token_hex(16)}"
+        request = self.request | {"request_id": probe_id, "enable_response_messages": True}
+        request |= {"stream": False, "max_output_tokens": 1, "stop": []}
+        probe: _Probe = read_as(_Probe, await backend.post(Responses.path, request))
+        if await backend.status_of(f"{Responses.path}/{probe_id}") != 404:
+            raise Unproven("the next turn would not find it among the stored responses")
+        ids = token_ids(probe.input_messages[0].get("tokens") if probe.input_messages else None)
+        self._usage = probe.usage
+        has_text = any(item.get("type") == "message" for item in probe.output)
+        details = probe.usage.get("input_tokens_details")
+        return OriginalPrompt(ids, {"prompt_tokens_details": details}, has_text)
 
-    def _close_message(self) -> list[Json]:
-        """A continuation whose first token ends the answer has no message of its own."""
-        if self._item is not self._message:
+    def events_for(self, chunk: Json, choice: Choice) -> list[Event]:
+        if choice.reasoning or choice.calls_tool:
+            raise Unproven("its rest is more than text")
+        if not choice.content:
             return []
-        text, index = self.text.getvalue(), {"output_index": len(self._earlier)}
-        place = index | {"item_id": self._message["id"], "content_index": 0}
+        return [self._event("output_text.delta", self._place(), delta=choice.content, logprobs=[])]
+
+    def ending(self, last: Choice, usage: Json) -> list[Event]:
+        text = "".join(self.output.text)
+        part: Json = {"type": "output_text", "text": text, "annotations": [], "logprobs": None}
+        message = self._message | {"status": "completed", "content": [part]}
+        counts = {
+            "output_tokens": usage["completion_tokens"],
+            "total_tokens": usage["total_tokens"],
+        }
+        response = self._response | {"output": [message], "usage": self._usage | counts}
+        response["status"] = "incomplete" if last.finish_reason == "length" else "completed"
+        if last.finish_reason == "length":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
         return [
-            {"type": "response.output_text.done", **place, "text": text, "logprobs": []},
-            {"type": "response.content_part.done", **place, "part": _part(text)},
-            {"type": "response.output_item.done", **index, "item": self._whole_message()},
+            self._event("output_text.done", self._place(), text=text, logprobs=[]),
+            self._event("content_part.done", self._place(), part=part),
+            self._event("output_item.done", {"output_index": 0}, item=message),
+            self._event("completed", {}, response=response),
         ]
 
-    def _whole_message(self) -> Json:
-        return self._message | {"status": "completed", "content": [_part(self.text.getvalue())]}
+    def _place(self) -> Json:
+        return {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
 
-    def _mend_response(self, response: Json) -> None:
-        for name in self._response.keys() & {"id", "created_at", "max_output_tokens"}:
-            response[name] = self._response[name]
-        later = [
-            item for item in response["output"] if item["type"] not in ("message", "reasoning")
-        ]
-        response["output"] = [*self._earlier, self._whole_message(), *later]
-        if usage := response.get("usage"):
-            usage["input_tokens"] = left = max(0, usage["input_tokens"] - self.in_prompt)
-            usage["output_tokens"] += self.carried - self._is_full
-            usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]
-            details = usage.get("input_tokens_details") or {}
-            for name in ("cached_tokens", "cache_write_tokens"):
-                if details.get(name):
-                    details[name] = min(details[name], left)
-                    left -= details[name]
-
-
-def _part(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": None}
+    def _event(self, name: str, place: Json, **fields: object) -> Event:
+        self._sequence += 1
+        event = {"type": f"response.{name}", "sequence_number": self._sequence, **place, **fields}
+        return Event(EventKind.OUTPUT, encode_event(event, f"response.{name}"))

@@ -1,169 +1,166 @@
-"""The loop that continues a stream until it is whole, or cannot be."""
+"""Continues a cut stream until it is whole, or cannot be."""
 
 import asyncio
 import json
-import re
-from itertools import chain
+import logging
 
-import msgspec
+from msgspec.structs import replace
 
-from lbproxy.dispatch.contract import Lease, Outcome, Ticket
+from lbproxy.dispatch.contract import Lease
 from lbproxy.dispatch.failures import ASKED_FOR
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.errors import ProxyError
-from lbproxy.proxy import events
-from lbproxy.proxy.attempt import Forwarder
+from lbproxy.proxy.attempts import Attempts
+from lbproxy.proxy.backends import Backends
 from lbproxy.proxy.client_response import ClientResponse
-from lbproxy.proxy.routes import Api
 from lbproxy.proxy.upstream_request import UpstreamRequest
-from lbproxy.proxy.upstream_response import Sink, UpstreamResponse, failure_of, no_answer
-from lbproxy.resume.chunks import Chunks
-from lbproxy.resume.ids import WithoutIds
-from lbproxy.resume.joint import Joint
-from lbproxy.resume.messages import Messages
-from lbproxy.resume.responses import Responses
-from lbproxy.resume.tape import Tape
-from lbproxy.resume.tokenizer import Tokenizer
-from lbproxy.resume.transcript import (
-    UNREADABLE,
-    Complete,
-    Json,
-    Transcript,
-    Unsafe,
-    compact,
-)
+from lbproxy.proxy.upstream_response import UpstreamResponse
+from lbproxy.resume.backend import LeasedBackend, Unproven
+from lbproxy.resume.chat import ChatTranscript, CompletionTranscript
+from lbproxy.resume.continuation import Continuation, Method, methods_for
+from lbproxy.resume.messages import MessageTranscript
+from lbproxy.resume.recording import StreamRecording
+from lbproxy.resume.responses import ResponseTranscript
+from lbproxy.resume.transcript import Transcript
+from lbproxy.vllm.api import StreamEditor
+from lbproxy.vllm.apis import CHAT
+from lbproxy.vllm.chat import Chat, ChunkEditor, Completions
 from lbproxy.vllm.decode import Outline, decode_object
+from lbproxy.vllm.messages import Messages
+from lbproxy.vllm.responses import Responses
+from lbproxy.vllm.sse import DATA_LINE, Json, encode_json
+from lbproxy.vllm.stream_parser import State
+from lbproxy.vllm.usage import Usage, read_usage
 
-CUTS = (Outcome.CUT, Outcome.HALTED)
-_EVENTS_PER_TURN = 256  # A server's death cuts hundreds of streams at once, and others flow on.
-_DATA = re.compile(rb"(?<![^\r\n])data: ?([^\r\n]*)")
+log = logging.getLogger(__name__)
+
+_RESUMABLE = (Chat.path, Completions.path, Messages.path, Responses.path)
+_PIECES_PER_TURN = 256  # A server's death cuts hundreds of streams at once, and others flow on.
+
+
+def can_record(request: UpstreamRequest) -> bool:
+    return request.needs.prompt.stream and request.route.api.path in _RESUMABLE
 
 
 class Resumption:
+    """Everything that happens to one stream after its first cut."""
+
     def __init__(
         self,
-        forwarder: Forwarder,
-        call: UpstreamRequest,
-        ticket: Ticket,
-        reply: ClientResponse,
-        sink: Sink,
-        tape: Tape,
+        request: UpstreamRequest,
+        cut: UpstreamResponse,
+        client: ClientResponse,
+        editor: StreamEditor,
+        backends: Backends,
     ) -> None:
-        self._forwarder, self._ticket, self._reply, self._tape = forwarder, ticket, reply, tape
-        needs = msgspec.structs.replace(call.needs, resumes=True)
-        self._call = msgspec.structs.replace(call, needs=needs)
-        self._sink = self._client = sink
-        self._transcript: Transcript | None = None
+        self._cut, self._client, self._editor, self._backends = cut, client, editor, backends
+        self._request = request.for_proxy(request.body, replace(request.needs, resumes=True))
+        self.results: tuple[str, ...] = ()
+        """What came of each cut, for the metrics."""
+        self._relayed: Continuation | None = None  # The latest that the client has had some of.
+        self._is_whole = False
 
-    async def run(self, cut: UpstreamResponse) -> None:
-        """End the reply: whole, or as the last backend left it."""
-        self._answer, record = cut, self._ticket.record
+    @property
+    def has_output(self) -> bool:
+        return self._relayed is not None
+
+    def usage(self) -> tuple[Usage | None, int]:
+        """What was used, and an estimate of the output in case that lacks it."""
+        if self._relayed is None:
+            return self._cut.parser.reader.usage, self._cut.estimate_output()
+        usage = read_usage(json.dumps(self._relayed.usage())) or Usage()
+        return usage if self._is_whole else replace(usage, output=None), usage.output or 0
+
+    async def run(self, recording: StreamRecording, attempts: Attempts) -> bool:
+        """Return whether the client now has a whole answer."""
         try:
-            transcript = self._transcript = await self._read_tape()
-            while not (transcript.ended or transcript.can_end):
-                if await self._continue(transcript):
-                    return self._reply.conclude(self._answer, self._sink)
-            outcome = "resumed"
-        except Complete:
-            outcome = "resumed"
-        except UNREADABLE:
-            outcome = "unsafe" if self._tape.request else "not_kept"
-        except ProxyError as refusal:
-            outcome = "asked_for" if refusal.code == ASKED_FOR else "failed"
-        if self._transcript and (outcome == "resumed" or self._transcript.finished):
-            return self._end(self._transcript)
-        record.resumes += (outcome,)
-        if not (self._answer.flaw or self._answer.failure):
-            raise no_answer(Outcome.DROPPED)
-        asked_for = outcome == "asked_for" or (
-            self._transcript is None and await was_asked_for(self._ticket, self._answer)
-        )
-        return self._reply.conclude(self._answer, self._sink, asked_for)
+            if self._cut.lease.outcome is Outcome.CANCELLED:
+                raise ProxyError(503, ASKED_FOR, "")
+            transcript = await self._read(recording)
+            while not self._is_whole:
+                await self._continue(transcript, attempts)
+            return True
+        except Unproven as reason:
+            log.debug("Request %s is not resumed: %s", self._client.headers["x-request-id"], reason)
+            self.results += ("unsafe" if recording.request else "not_kept",)
+        except ProxyError as error:
+            self.results += ("asked_for" if error.code == ASKED_FOR else "failed",)
+        return False
 
-    def _end(self, transcript: Transcript) -> None:
-        record, lease = self._ticket.record, self._answer.lease
-        record.error, record.resumes = None, record.resumes or ("resumed",)
-        if not transcript.ended:
-            self._reply.write(ending := transcript.ending())
-            lease.usage = events.usage(ending) or lease.usage
-
-    async def _read_tape(self) -> Transcript:
-        tape, api = self._tape.stop(), self._call.route.api
-        transcript: Transcript
-        if api is Api.MESSAGES or api is Api.RESPONSES:
-            transcript = Messages() if api is Api.MESSAGES else Responses()
-        else:
-            hides_ids = isinstance(self._client, WithoutIds)
-            transcript = Chunks(await self._request(), api is Api.CHAT, hides_ids)
-        if not self._tape.request:
-            raise Unsafe
-        for count, data in enumerate(chain.from_iterable(map(_DATA.finditer, tape)), 1):
-            if data[1].startswith(b"[DONE]"):
-                transcript.ended = True
-            else:
-                transcript.take(json.loads(data[1]))
-            if count % _EVENTS_PER_TURN == 0:
+    async def _read(self, recording: StreamRecording) -> Transcript:
+        pieces, recording.pieces = recording.pieces, []
+        request = await decode_object(recording.request) if recording.request else None
+        if request is None or isinstance(request, Outline):
+            raise Unproven("its request was not kept whole")
+        transcript = self._new_transcript(request)
+        for count, piece in enumerate(pieces, 1):
+            for data in DATA_LINE.findall(piece):
+                try:
+                    event = json.loads(data)
+                except ValueError:
+                    raise Unproven("an event is not JSON") from None
+                transcript.take(event)
+            if count % _PIECES_PER_TURN == 0:
                 await asyncio.sleep(0)
         return transcript
 
-    async def _request(self) -> Json:
-        request = await decode_object(self._tape.request)
-        if request is None or isinstance(request, Outline):
-            raise Unsafe
-        return request
+    def _new_transcript(self, request: Json) -> Transcript:
+        editor, path = self._editor, self._request.route.api.path
+        if isinstance(editor, ChunkEditor):
+            kind = ChatTranscript if path == Chat.path else CompletionTranscript
+            return kind(request, editor.hides_token_ids, editor.hides_usage)
+        return MessageTranscript(request) if path == Messages.path else ResponseTranscript(request)
 
-    async def _continue(self, transcript: Transcript) -> bool:
-        """Make one continuation. Return whether it ran to its end."""
-        call, record = self._call, self._ticket.record
-
-        async def ask_for_the_rest(lease: Lease) -> UpstreamRequest:
-            tokenizer = Tokenizer(self._forwarder.pool, lease.endpoint, call)
+    async def _continue(self, transcript: Transcript, attempts: Attempts) -> None:
+        """Try each method in turn, until one is proven. Return when that one ends, in any way."""
+        methods, relayed = methods_for(transcript), self._relayed
+        for method in methods:
             try:
-                request = await transcript.continuation(await self._request(), tokenizer)
-            except OSError as error:
-                lease.outcome = failure_of(error)
-                raise _TokenizerLost from error
-            call.body.replace(compact(request))
-            return call
+                return await self._try(transcript, method, attempts)
+            except Unproven:
+                if method is methods[-1] or self._relayed is not relayed:
+                    raise
+        return None
 
-        try:
-            async with self._forwarder.attempt(
-                self._ticket, call, adapt=ask_for_the_rest
-            ) as answer:
-                call.body.drop()
-                if not transcript.accepts(self._opening(answer)):
-                    return False
-                record.resumes, record.stored_id = (*record.resumes, "resumed"), None
-                self._answer = answer
-                self._sink = joint = Joint(transcript, answer, self._client)
-                await self._reply.go_on(answer, joint)
-        except _TokenizerLost:
-            return False
-        answer.lease.usage = joint.usage
-        if joint.is_broken:
-            answer.flaw = None
-            raise Unsafe
-        return answer.lease.outcome not in CUTS and transcript.seam.stop is None
+    async def _try(self, transcript: Transcript, method: Method, attempts: Attempts) -> None:
+        cut, relayed = self._request, self._relayed
+        request = replace(cut, route=cut.route._replace(api=CHAT), target=transcript.path.encode())
+        continuation: Continuation
 
-    def _opening(self, answer: UpstreamResponse) -> Json:
-        # A response that has nothing to add looks the same as an aborted one.
-        is_empty = answer.verdict is Outcome.ABORTED and self._call.route.api is Api.RESPONSES
-        opening = _DATA.search(b"".join(answer.held))
-        if not (opening and answer.is_events and (answer.verdict is Outcome.SERVED or is_empty)):
-            raise no_answer(Outcome.DROPPED)
-        self._ticket.record.error = None
-        return dict(json.loads(opening[1]))
+        async def prepare(lease: Lease) -> UpstreamRequest:
+            nonlocal continuation
+            continuation = Continuation(transcript, method)
+            body = await continuation.request(LeasedBackend(self._backends, lease, cut))
+            request.body.replace(encode_json(body))
+            return request
 
+        async def deliver(response: UpstreamResponse) -> None:
+            request.body.drop()
+            backend = LeasedBackend(self._backends, response.lease, cut)
+            while events := await response.next_events():
+                if await continuation.prove(events, backend):
+                    return await self._relay(continuation, response)
+            return None
 
-class _TokenizerLost(Exception):
-    """Its backend does not answer. The next may."""
+        response = await attempts.run(request, deliver, prepare=prepare)
+        if not response.parser.has_begun:
+            raise response.error()
+        if response.lease.outcome is Outcome.CANCELLED:
+            raise ProxyError(503, ASKED_FOR, "")
+        if self._relayed is relayed and not response.parser.failure:
+            raise Unproven("the rest has ended without any output")
 
-
-async def was_asked_for(ticket: Ticket, answer: UpstreamResponse) -> bool:
-    """Whether an abort on `/v1/messages` was wanted. The core says so by refusing a new backend."""
-    if answer.flaw is not Outcome.ABORTED or answer.call.route.api is not Api.MESSAGES:
-        return False
-    try:
-        with await ticket.acquire(answer.call.needs):
-            return False
-    except ProxyError as refusal:
-        return refusal.code == ASKED_FOR
+    async def _relay(self, continuation: Continuation, response: UpstreamResponse) -> None:
+        shown = continuation.splice([])
+        self._relayed, self.results = continuation, (*self.results, "resumed")
+        while True:
+            parser = response.parser
+            if continuation.has_met_stop or (
+                parser.state is State.COMPLETE and not parser.released
+            ):
+                shown += continuation.ending()
+                self._is_whole = self._client.is_whole = True
+            await self._client.write(self._editor.edit(shown))
+            if self._is_whole or not (events := await response.next_events()):
+                return
+            shown = continuation.splice(events)

@@ -1,139 +1,172 @@
-"""What the client has been told, in the terms that all APIs share."""
+"""What the client of a cut stream has been sent, in the terms that all APIs share."""
 
-import json
-import re
 from abc import ABC, abstractmethod
-from array import array
-from bisect import bisect_right
-from io import StringIO
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from lbproxy.resume.seam import Seam
-from lbproxy.resume.tokenizer import Tokenizer
+import msgspec
 
-Json = dict[str, Any]
+from lbproxy.resume.backend import LeasedBackend, Unproven, token_ids
+from lbproxy.vllm.api import Event
+from lbproxy.vllm.apis import CHAT
+from lbproxy.vllm.sse import Json
 
-_LONGEST_WORD = 32
-_PART_OF_A_CHARACTER = re.compile(r"\s*+\ufffd[\s\ufffd]*+")
-_UNSAFE_FIELDS = (
-    *("echo", "use_beam_search", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
-    *("structured_outputs", "structural_tag", "kv_transfer_params"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    *("previous_response_id", "background"),
-)
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
 
-class Unsafe(Exception):
-    """A continuation might not be the rest of this answer."""
+class Choice(msgspec.Struct):
+    """One step of a chat or a completion."""
+
+    delta: Json | None = None
+    text: str | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    logprobs: dict[str, list[Any] | None] | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    message: Json | None = None
+
+    @property
+    def content(self) -> str:
+        return _text(self.delta.get("content")) if self.delta is not None else self.text or ""
+
+    @property
+    def reasoning(self) -> str:
+        delta = self.delta or {}
+        return _text(delta.get("reasoning") or delta.get("reasoning_content"))
+
+    @property
+    def calls_tool(self) -> bool:
+        return any(map((self.delta or {}).get, ("tool_calls", "function_call")))
 
 
-UNREADABLE = (Unsafe, ValueError, TypeError, LookupError, AttributeError, OverflowError)
-"""What a request or an event raises if its shape is not the one that vLLM has."""
+class Chunk(msgspec.Struct):
+    """A chunk of a chat or a completion, or a whole one. Every continuation comes as these."""
+
+    choices: list[Choice]
+    usage: Json | None = None
+    prompt_token_ids: list[int] | None = None
+
+    @property
+    def prompt_ids(self) -> list[int] | None:
+        return self.prompt_token_ids or (self.choices[0].prompt_token_ids if self.choices else None)
 
 
-class Complete(Exception):
-    """Nothing is left to generate: `Transcript.ending` has the rest."""
+def read_as(kind: type[msgspec.Struct], value: object) -> Any:
+    """Check what a caller or a backend wrote, so that any other error is a bug of ours."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise Unproven(f"it is not in vLLM's form: {error}") from None
+
+
+class OriginalPrompt(NamedTuple):
+    """The cut request's prompt, as a backend has reported it."""
+
+    ids: list[int]
+    usage: Json | None = None
+    """Of the request that reported it, which says how much was cached."""
+    starts_with_text: bool = False
+    """Whether an answer's first token is visible text. On gpt-oss it is a hidden header."""
+
+
+@dataclass
+class Output:
+    """The answer so far."""
+
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    """Empty unless the stream had them."""
+    ids_with_text: int = 0
+    """How many of those lead up to the last text. The rest may be half a character."""
+    logprob_entries: int = 0
+    is_reasoning: bool = False
+    has_tool_call: bool = False
+    is_finished: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or self.reasoning or self.has_tool_call)
+
+    def add(self, choice: Choice) -> None:
+        self.ids += choice.token_ids or ()
+        logprobs = choice.logprobs or {}
+        self.logprob_entries += len(logprobs.get("content") or logprobs.get("tokens") or ())
+        self.has_tool_call |= choice.calls_tool
+        self.is_finished |= bool(choice.finish_reason)
+        if choice.reasoning:
+            self.reasoning.append(choice.reasoning)
+        if choice.content:
+            self.text.append(choice.content)
+        if choice.reasoning or choice.content:
+            self.is_reasoning, self.ids_with_text = not choice.content, len(self.ids)
 
 
 class Transcript(ABC):
-    def __init__(self) -> None:
-        self.finished = False  # The model has stopped,
-        self.ended = False  # and the stream has had its last event.
-        self.can_end = False  # Whether `ending` lacks nothing that the caller asked for.
-        self.has_tool_call = self.has_reasoning = False
-        self.text, self.seam = StringIO(), Seam()
-        self.carried = 0
-        """The tokens of the answer that the continuation does not generate."""
-        self.in_prompt = 0
-        """What they add to its prompt. Text may be tokenized otherwise than it was generated."""
-        # After each piece of the text: its length, and the tokens that it has taken at least.
-        self._ends, self._counts = array("q", [0]), array("q", [0])
-        self._kept = 0
-        self._repeats_words = False
+    """A cut request and its answer so far. There is a subclass for each API that can be resumed.
+
+    Only chats and completions report token ids, so the rest always comes from one of those two
+    routes, and the subclass turns it into its own API's events.
+    """
+
+    path = CHAT.path
+    """The route that generates the rest."""
+    shows_token_ids = False
+    takes_template = False
+    """Whether the chat template may be asked to continue the text, should ids not work."""
+
+    def __init__(self, request: Json) -> None:
+        self.request, self.output = request, Output()
+        self.prompt: OriginalPrompt | None = None
 
     @abstractmethod
     def take(self, event: Json) -> None:
-        """Note an event that the client has been sent."""
+        """Note an event that the client was sent before the cut."""
 
     @abstractmethod
-    async def continuation(self, request: Json, tokenizer: Tokenizer) -> Json:
-        """The request for the rest. Raises `Unsafe` or `Complete`."""
-
-    def accepts(self, opening: Json) -> bool:
-        """Whether the continuation's first event shows the right prompt. If not, ask anew."""
-        return True
+    def check(self) -> None:
+        """Raise `Unproven` if no backend could continue this answer rightly."""
 
     @abstractmethod
-    def rewrite(self, event: Json) -> list[Json]:
-        """What the client is to get for an event of the continuation. Raises `Unsafe`."""
+    def generation_request(self) -> Json:
+        """The cut request, as `path` takes it."""
 
-    def ending(self) -> bytes:
-        """The events that a complete answer still lacks."""
-        return b""
+    async def find_prompt(self, backend: LeasedBackend) -> OriginalPrompt:
+        """Have the real route render the prompt, since `/tokenize` may do that otherwise.
 
-    def encode(self, event: Json) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), compact(event))
-
-    def add_text(self, text: str, tokens_so_far: int = 0) -> None:
-        if text:
-            self._ends.append(self._ends[-1] + self.text.write(text))
-            self._counts.append(max(self._counts[-1] + 1, tokens_so_far))
-
-    def text_to_carry(self, request: Json) -> str:
-        """Without white space at its end, which templates trim and tokenizers merge.
-
-        Withholding text for stop strings leaves half a word, which misleads a model. That goes
-        too, where the model is sure to write it again.
+        It costs a prefill, which the continuation then finds in the cache.
         """
-        text = self.text.getvalue()
-        kept = text if text[-1:] == " " and text[-2:-1].strip() else text.rstrip()
-        repeated = text[len(text.rstrip()) :]
-        has_stops = request.get("stop") or request.get("stop_sequences")
-        if has_stops and request.get("temperature") == 0:
-            words = "".join(text.rstrip().rsplit(None, 1)[:-1])
-            if len(text) - len(words) <= _LONGEST_WORD:
-                kept, repeated = words, text[len(words) :]
-        # From a prompt that seems to end in half a character, vLLM's text starts with the prompt.
-        if tail := _PART_OF_A_CHARACTER.match(kept[::-1]):
-            kept = kept[: -tail.end()]
-            repeated = text[len(kept) :]
-        self.seam, self._repeats_words = Seam(repeated), bool(repeated.strip())
-        self._kept = len(kept)
-        return kept
+        request = self.generation_request() | {"max_tokens": 1, "return_token_ids": True}
+        for name in ("stream", "stream_options", "stop", "min_tokens", "max_completion_tokens"):
+            request.pop(name, None)
+        answer: Chunk = read_as(Chunk, await backend.post(self.path, request))
+        ids, first = token_ids(answer.prompt_ids), answer.choices[:1]
+        has_text = any(each.text or (each.message or {}).get("content") for each in first)
+        return OriginalPrompt(ids, answer.usage, has_text)
 
-    def count(self, tokens: int | None) -> None:
-        """Count the carried text. An event has at least one token, and usually just one."""
-        last = bisect_right(self._ends, self._kept) - 1
-        pieces = self._counts[last] + (self._ends[last] < self._kept and not self._repeats_words)
-        self.in_prompt = pieces if tokens is None else tokens
-        self.carried = self.in_prompt if self._repeats_words else max(pieces, self.in_prompt)
+    @abstractmethod
+    def events_for(self, chunk: Json, choice: Choice) -> list[Event]:
+        """What the client gets for a chunk of the rest. `choice` has its text, after any edits."""
 
-    def lower_limit(self, request: Json, name: str) -> Json:
-        if request.get(name) is None:
-            return {}
-        if (left := int(request[name]) - self.carried) <= 0:
-            raise Complete
-        return {name: left}
-
-    def require_free_text(self, request: Json, output_format: Json | None) -> None:
-        """A grammar starts over in a new request, and so does the parser of tool calls."""
-        choice = request.get("tool_choice") or "auto"
-        if (
-            self.has_tool_call
-            or (choice.get("type") if isinstance(choice, dict) else choice) not in ("auto", "none")
-            or (output_format or {}).get("type", "text") != "text"
-            or any(request.get(name) for name in _UNSAFE_FIELDS)
-        ):
-            raise Unsafe
+    @abstractmethod
+    def ending(self, last: Choice, usage: Json) -> list[Event]:
+        """The events that end the answer. `usage` is a chat's, for the whole of it."""
 
 
-def showing_reasoning(request: Json) -> Json:
-    """A parser may take the rest of a text for reasoning, and must not drop it."""
-    return {} if request.get("include_reasoning", True) else {"include_reasoning": True}
+def is_all_text(messages: object) -> bool:
+    """Token ids would leave out a prompt's images and sounds."""
+    for message in messages if isinstance(messages, list) else ():
+        parts = message.get("content") if isinstance(message, dict) else None
+        for part in parts if isinstance(parts, list) else ():
+            if not (isinstance(part, str) or (isinstance(part, dict) and _is_text(part))):
+                return False
+    return True
 
 
-def compact(value: Json) -> bytes:
-    try:
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
-    except UnicodeEncodeError:  # A lone surrogate.
-        return json.dumps(value, separators=(",", ":")).encode()
+def _is_text(part: Json) -> bool:
+    return part.get("type") in _TEXT_PARTS
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""

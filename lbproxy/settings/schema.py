@@ -134,7 +134,9 @@ class Settings(BaseModel):
     )
     request_timeout: Seconds = _setting(0, "A limit on a request's total time.", "off")
     stream_keepalive: Seconds = _setting(
-        0, "Sends an SSE comment after this much silence, for an ingress with an idle limit.", "off"
+        30,
+        "Sends a [keep-alive](agents.md#waiting) after this much silence in a stream. Or `off`.",
+        "`30s`",
     )
     drain_timeout: Seconds = _setting(300, "How long open requests get after SIGTERM.")
     client_timeout: Seconds = _setting(

@@ -2,10 +2,12 @@
 
 from collections import OrderedDict
 
-from lbproxy.dispatch.contract import Outcome, RequestRecord, Usage
+from lbproxy.dispatch.contract import RequestRecord
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.reservation import Reservation
 from lbproxy.tenants.limits import Limits
+from lbproxy.vllm.usage import Usage
 
 MAX_BACKGROUND = 100_000
 
@@ -22,28 +24,29 @@ class Accounts:
         pass
 
     def finished(self, prompt: Prompt | None, record: RequestRecord) -> None:
-        if prompt is None:
-            return
+        used = 0 if prompt is None else self._used(prompt, record)
+        if record.charge:
+            self._limits.settle(record.charge, used)
+
+    def _used(self, prompt: Prompt, record: RequestRecord) -> int:
         usage, record.usage, used = record.usage, None, 0
+        charged = record.charge.tokens if record.charge else 0
         # A stream's 200 may hold nothing but keep-alives and an error.
         has_output = record.ttft is not None or not (prompt.stream or (record.error and not usage))
         if record.status != 200 or not has_output:
             record.billed = False
             if record.error == "client_left" and record.backend:  # Leaving must not make work free.
-                used = min(prompt.tokens, record.charged) if prompt.stream else record.charged
+                used = min(prompt.tokens, charged) if prompt.stream else charged
         elif record.read_id is not None:
             if usage and usage.output and record.read_id in self._unread:
                 prompt.model = self._unread.pop(record.read_id)
                 record.usage, used = Usage(output=usage.output), usage.output
         elif record.billed or usage:
-            if usage and usage.output == 0 and record.error and prompt.stream:
-                usage.output = None  # It is from a message's first event, and the last never came.
             if usage is None or usage.prompt is None or usage.output is None:
                 usage = self._complete(usage or Usage(), prompt, record)
             record.usage, record.billed = usage, True
             used = (usage.prompt or 0) + (usage.output or 0)
-        if self._limits.buckets and used != record.charged:
-            self._limits.charge(prompt.tenant, 0, used - record.charged)
+        return used
 
     def _complete(self, usage: Usage, prompt: Prompt, record: RequestRecord) -> Usage:
         estimated = Usage()
@@ -55,7 +58,7 @@ class Accounts:
                 if len(self._unread) > MAX_BACKGROUND:
                     self._unread.popitem(last=False)
         if usage.output is None and record.ttft is not None:
-            usage.output = estimated.output = record.events
+            usage.output = estimated.output = record.output_estimate
         if estimated.prompt is not None or estimated.output is not None:
             record.estimated = estimated
         return usage

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from pydantic import TypeAdapter
 
-from lbproxy.dispatch.contract import Core, ModelsOfResponse
+from lbproxy.dispatch.contract import Core
 from lbproxy.errors import ProxyError
 from lbproxy.fleet.catalog import unknown_model
 from lbproxy.proxy.headers import RequestHeaders
@@ -136,8 +136,8 @@ class TenantPolicy:
     ) -> Shares:
         """Those of an alias's models that can go on from a stored response."""
         if isinstance(previous, str) and previous.isascii():
-            question = ModelsOfResponse(previous, tenant, self._access.credentials(headers))
-            for models in await core.ask(question):
+            credentials = self._access.credentials(headers)
+            for models in await core.models_of_response(previous, tenant, credentials):
                 if able := {model: shares[model] for model in shares if model in models}:
                     return able
         return shares

@@ -1,84 +1,132 @@
-"""The scheduler's side of the link: acts for one worker, and cleans up after it."""
+"""The core's end of the link: acts for one worker, and cleans up after it."""
 
 import asyncio
 import logging
+from dataclasses import dataclass, field
 
-from lbproxy.dispatch.contract import Core, RequestRecord, Ticket
+from lbproxy.dispatch.contract import (
+    Core,
+    KvTransferParams,
+    Needs,
+    PageReply,
+    PageRequest,
+    RequestRecord,
+    Ticket,
+)
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.errors import ProxyError
-from lbproxy.workers import link
-from lbproxy.workers.link import Link, Message
+from lbproxy.fleet.stalls import Activity
+from lbproxy.tenants.charge import Charge
+from lbproxy.workers.calls import CoreCalls, LeaseData, WorkerCalls
+from lbproxy.workers.link import Link
 
 log = logging.getLogger(__name__)
 
 
-class Host:
+@dataclass(slots=True)
+class _OpenRequest:
+    """A worker's request, and enough of its progress to bill it if the worker dies."""
+
+    ticket: Ticket
+    opened_at: float
+    leased_at: float = 0.0
+    acquiring: asyncio.Task[object] | None = None
+    events: dict[int, int] = field(default_factory=dict)
+    """By lease, as last reported."""
+
+
+class Host(CoreCalls):
+    """Passes one worker's calls on to the core."""
+
     def __init__(self, number: int, core: Core) -> None:
-        self.link = Link(self._receive, self._give_up)
-        self.listening, self.drained = asyncio.Event(), asyncio.Event()
-        self.serving = False
-        self._number, self._core = number, core
-        self._tickets: dict[int, Ticket] = {}
-        self._unanswered: dict[int, asyncio.Task[None]] = {}
-        self._loop = asyncio.get_running_loop()
+        self.link = Link(self, CoreCalls, WorkerCalls, self._give_up)
+        self.worker: WorkerCalls = self.link.remote
+        self.is_listening, self.is_drained = asyncio.Event(), asyncio.Event()
+        self._number, self._core, self._is_serving = number, core, False
+        self._requests: dict[int, _OpenRequest] = {}
+        self._time = asyncio.get_running_loop().time
 
     def release_all(self) -> None:
-        for ticket_id in reversed(list(self._tickets)):  # Those still queued go first.
-            self._close(ticket_id, RequestRecord("-", "other", error="worker_died"))
+        """The worker has ended. Record its open requests by what is known of them."""
+        for number, request in reversed(list(self._requests.items())):  # The queued go first.
+            record, now = request.ticket.record, self._time()
+            record.error, record.duration = "worker_died", now - request.opened_at
+            record.backend_seconds = now - request.leased_at if record.backend else 0
+            record.output_estimate = sum(request.events.values())
+            self.close(number, record)
         self._core.report({}, self._number)
-        self.drained.set()
+        self.is_drained.set()
+
+    def listening(self) -> None:
+        self._is_serving = True
+        self.is_listening.set()
+
+    def drained(self) -> None:
+        self.is_drained.set()
+
+    def open(self, ticket: int, record: RequestRecord) -> None:
+        self._requests[ticket] = _OpenRequest(self._core.ticket(record), self._time())
+
+    async def charge(self, ticket: int, charge: Charge) -> dict[str, str]:
+        return await self._still_open(ticket).ticket.charge(charge)
+
+    async def may_be_refused(self, ticket: int) -> bool:
+        return ticket not in self._requests or await self._requests[ticket].ticket.may_be_refused()
+
+    async def acquire(self, ticket: int, needs: Needs) -> LeaseData:
+        request = self._still_open(ticket)
+        request.acquiring = asyncio.current_task()
+        lease, record = await request.ticket.acquire(needs), request.ticket.record
+        record.backend, record.reason = lease.endpoint.name, lease.reason
+        record.billed, record.uncached = needs.uses_engine, lease.uncached
+        record.attempts, request.leased_at = record.attempts + 1, self._time()
+        return LeaseData(lease.number, lease.endpoint, lease.reason, lease.uncached, lease.splits)
+
+    def first_token(self, ticket: int, lease: int) -> None:
+        request = self._requests[ticket]
+        request.ticket.first_token(lease)
+        record, request.events[lease] = request.ticket.record, 1
+        record.status, record.ttft = 200, record.ttft or self._time() - request.opened_at
+
+    def release(self, ticket: int, lease: int, outcome: Outcome, calls_tool: bool | None) -> None:
+        self._requests[ticket].ticket.release(lease, outcome, calls_tool)
+
+    def return_transfer(self, ticket: int, params: KvTransferParams) -> None:
+        self._requests[ticket].ticket.return_transfer(params)
+
+    def close(self, ticket: int, record: RequestRecord) -> None:
+        if (request := self._requests.pop(ticket, None)) is None:
+            return self._core.ticket(record).close()
+        if request.acquiring:
+            request.acquiring.cancel()
+        request.ticket.record = record
+        return request.ticket.close()
+
+    def report(self, activity: dict[str, Activity], output: list[tuple[int, int, int]]) -> None:
+        self._core.report(activity, self._number)
+        for ticket, lease, events in output:
+            if request := self._requests.get(ticket):
+                request.events[lease] = events
+
+    async def page(self, request: PageRequest) -> PageReply:
+        return await self._core.page(request)
+
+    async def models_of_response(
+        self, stored_id: str, tenant: str, credentials: bytes
+    ) -> list[list[str]]:
+        return await self._core.models_of_response(stored_id, tenant, credentials)
+
+    async def seconds_paused(self, model: str | None, of_last: float) -> float:
+        return await self._core.seconds_paused(model, of_last)
+
+    def _still_open(self, ticket: int) -> _OpenRequest:
+        """An answered call starts a turn late, so the ticket's `close` can overtake it."""
+        if ticket not in self._requests:
+            raise ProxyError(499, "client_left", "The client has left.")
+        return self._requests[ticket]
 
     def _give_up(self) -> None:
-        if self.serving:
+        if self._is_serving:
             log.error("Worker %d is frozen", self._number)
             self.link.close()
         self.link.missed_beats = 0
-
-    def _receive(self, message: Message) -> None:
-        match message:
-            case link.Acquire():
-                if message.id not in self._tickets:
-                    self._tickets[message.id] = self._core.ticket(RequestRecord("-", None))
-                self._unanswered[message.id] = self._loop.create_task(self._answer(message))
-            case link.Release():
-                self._tickets[message.id].release(message.lease, message.outcome, message.usage)
-            case link.Close():
-                self._close(message.id, message.record)
-            case link.FirstToken():
-                self._tickets[message.id].first_token(message.lease)
-            case link.Report():
-                self._core.report(message.activity, self._number)
-            case link.GetPage() | link.Ask():
-                self._unanswered[message.id] = self._loop.create_task(self._answer(message))
-            case link.Listening():
-                self.serving = True
-                self.listening.set()
-            case link.Drained():
-                self.drained.set()
-
-    def _close(self, ticket_id: int, record: RequestRecord) -> None:
-        if task := self._unanswered.pop(ticket_id, None):
-            task.cancel()
-        ticket = self._tickets.pop(ticket_id, None) or self._core.ticket(record)
-        ticket.record = record
-        ticket.close()
-
-    async def _answer(self, message: link.Acquire | link.GetPage | link.Ask) -> None:
-        answer: Message
-        try:
-            if isinstance(message, link.Acquire):
-                lease = await self._tickets[message.id].acquire(message.needs)
-                terms = (lease.number, lease.endpoint, lease.reason, lease.uncached, lease.splits)
-                answer = link.Leased(message.id, *terms)
-            elif isinstance(message, link.Ask):
-                answer = link.Told(message.id, await self._core.ask(message.question))
-            else:
-                answer = link.Page(message.id, await self._core.page(message.request))
-        except ProxyError as refusal:
-            answer = link.Denied(
-                message.id, refusal.status, refusal.code, refusal.message, refusal.headers
-            )
-        except Exception:  # Unanswered, the worker's client would wait for ever.
-            log.exception("Cannot answer a worker")
-            answer = link.Denied(message.id, 500, "internal_error", "The proxy failed.")
-        del self._unanswered[message.id]
-        self.link.send(answer)

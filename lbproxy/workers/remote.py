@@ -1,100 +1,94 @@
-"""A worker's side of the link: the same contract as in a single process."""
+"""A worker's end of the link: the same contract as in a single process."""
 
-import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import count
-from typing import Any
 
 from lbproxy.dispatch.contract import (
+    KvTransferParams,
     Lease,
     Needs,
-    Outcome,
     PageReply,
     PageRequest,
-    Question,
     RequestRecord,
     Ticket,
-    Usage,
 )
-from lbproxy.errors import ProxyError
-from lbproxy.fleet.fleet import Scope
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.fleet.stalls import Activity
-from lbproxy.workers import link
-from lbproxy.workers.link import Link, Message
+from lbproxy.tenants.charge import Charge
+from lbproxy.workers.calls import CoreCalls
+from lbproxy.workers.link import MAX_MISSED_BEATS, Link
 
 
 class RemoteCore:
-    def __init__(self) -> None:
-        self.link = Link(self._receive)
-        self.abandon_listeners: list[Callable[[str, Scope, Sequence[str]], None]] = []
-        self.drain_listeners: list[Callable[[link.Drain], None]] = []
-        self.setup_listeners: list[Callable[[bytes], None]] = []
-        self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._ids = count()
-        self._loop = asyncio.get_running_loop()
+    """The `Core`, as a worker reaches it."""
+
+    def __init__(self, link: Link) -> None:
+        self.calls: CoreCalls = link.remote
+        self.output: list[tuple[int, int, int]] = []
+        """The streams' progress since the last report."""
+        self._link, self._numbers = link, count()
 
     @property
     def responsive(self) -> bool:
-        return self.link.missed_beats <= link.MAX_MISSED_BEATS
+        return self._link.missed_beats <= MAX_MISSED_BEATS
 
     def ticket(self, record: RequestRecord) -> "RemoteTicket":
-        return RemoteTicket(self, next(self._ids), record)
+        return RemoteTicket(self, next(self._numbers), record)
 
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
-        self.link.send(link.Report(dict(activity)))
+        output, self.output = self.output, []
+        self.calls.report(dict(activity), output)
 
     async def page(self, request: PageRequest) -> PageReply:
-        page: link.Page = await self.request(link.GetPage(next(self._ids), request))
-        return page.reply
+        return await self.calls.page(request)
 
-    async def ask(self, question: Question) -> Any:
-        return (await self.request(link.Ask(next(self._ids), question))).answer
+    async def models_of_response(
+        self, stored_id: str, tenant: str, credentials: bytes
+    ) -> list[list[str]]:
+        return await self.calls.models_of_response(stored_id, tenant, credentials)
 
-    async def request(self, message: link.Acquire | link.GetPage | link.Ask) -> Any:
-        self._answers[message.id] = answer = self._loop.create_future()
-        self.link.send(message)
-        try:
-            result = await answer
-        finally:
-            del self._answers[message.id]
-        if isinstance(result, link.Denied):
-            raise ProxyError(result.status, result.code, result.message, result.headers)
-        return result
-
-    def _receive(self, message: Message) -> None:
-        match message:
-            case link.Leased() | link.Page() | link.Told() | link.Denied():
-                # If the client has left, the ticket's `Close` is on its way and will free a lease.
-                if (answer := self._answers.get(message.id)) and not answer.done():
-                    answer.set_result(message)
-            case link.Abandon():
-                for listener in self.abandon_listeners:
-                    listener(message.backend, message.scope, message.answer_ids)
-            case link.Configure():
-                for configure in self.setup_listeners:
-                    configure(message.setup)
-            case link.Drain():
-                for drain in self.drain_listeners:
-                    drain(message)
+    async def seconds_paused(self, model: str | None, of_last: float) -> float:
+        return await self.calls.seconds_paused(model, of_last)
 
 
 class RemoteTicket(Ticket):
-    __slots__ = ("_core", "_id")
+    """A ticket whose real self is in the core's process, from its first use on."""
 
-    def __init__(self, core: RemoteCore, ticket_id: int, record: RequestRecord) -> None:
-        self._core, self._id, self.record = core, ticket_id, record
+    __slots__ = ("_core", "_is_open", "_number")
+
+    def __init__(self, core: RemoteCore, number: int, record: RequestRecord) -> None:
+        self._core, self._number, self.record, self._is_open = core, number, record, False
+
+    async def charge(self, charge: Charge) -> dict[str, str]:
+        return await self._core.calls.charge(self._opened(), charge)
+
+    async def may_be_refused(self) -> bool:
+        return await self._core.calls.may_be_refused(self._number)
 
     async def acquire(self, needs: Needs) -> Lease:
-        terms: link.Leased = await self._core.request(link.Acquire(self._id, needs))
-        lease = Lease(self, terms.lease, terms.endpoint, terms.reason, terms.uncached)
-        lease.splits = terms.splits
+        """If the client leaves meanwhile, `close` frees whatever the core has leased."""
+        data = await self._core.calls.acquire(self._opened(), needs)
+        lease = Lease(self, data.number, data.endpoint, data.reason, data.uncached)
+        lease.splits = data.splits
         return lease
 
     def first_token(self, lease: int) -> None:
-        self._core.link.send(link.FirstToken(self._id, lease))
+        self._core.calls.first_token(self._number, lease)
 
-    def release(self, lease: int, outcome: Outcome, usage: Usage | None) -> None:
-        self._core.link.send(link.Release(self._id, lease, outcome, usage))
+    def note_output(self, lease: int, events: int) -> None:
+        self._core.output.append((self._number, lease, events))
+
+    def release(self, lease: int, outcome: Outcome, calls_tool: bool | None) -> None:
+        self._core.calls.release(self._number, lease, outcome, calls_tool)
+
+    def return_transfer(self, params: KvTransferParams) -> None:
+        self._core.calls.return_transfer(self._number, params)
 
     def close(self) -> None:
-        self._core.link.send(link.Close(self._id, self.record))
+        self._core.calls.close(self._number, self.record)
+
+    def _opened(self) -> int:
+        if not self._is_open:
+            self._is_open = True
+            self._core.calls.open(self._number, self.record)
+        return self._number

@@ -1,4 +1,4 @@
-"""The main program of a worker process: `python -m lbproxy.workers.worker LISTENER LINK`."""
+"""A worker process: `python -m lbproxy.workers.worker NUMBER LISTENER LINK LEDGER`."""
 
 import asyncio
 import pickle
@@ -9,29 +9,49 @@ import sys
 import uvloop
 
 from lbproxy.app import Relay, prepare_process
+from lbproxy.fleet.fleet import Scope
 from lbproxy.settings import Settings
-from lbproxy.workers.link import Drain, Drained, Listening
+from lbproxy.workers.buffer_ledger import BufferLedger
+from lbproxy.workers.calls import CoreCalls, WorkerCalls
+from lbproxy.workers.link import Link
 from lbproxy.workers.remote import RemoteCore
 
 
-async def work(settings: Settings, listener: socket.socket, link: socket.socket) -> None:
-    core = RemoteCore()
-    relay = Relay(settings, listener, core)
-    core.abandon_listeners.append(relay.abandon)
-    core.setup_listeners.append(lambda setup: relay.configure(pickle.loads(setup)))
+class Worker(WorkerCalls):
+    """Relays traffic until its link closes, and does what the core tells it."""
 
-    async def drain(order: Drain) -> None:
-        await relay.drain(order.notice, order.timeout)
-        core.link.send(Drained())
+    def __init__(self, settings: Settings, listener: socket.socket, ledger: BufferLedger) -> None:
+        self._link = Link(self, WorkerCalls, CoreCalls)
+        self._core = RemoteCore(self._link)
+        self._relay = Relay(settings, listener, self._core, ledger)
+        self._drains: list[asyncio.Task[None]] = []  # A second may hasten the first.
 
-    drains = []  # A second order may hasten the first.
-    core.drain_listeners.append(lambda order: drains.append(asyncio.create_task(drain(order))))
-    await core.link.open(link)
-    await relay.start()
-    core.link.send(Listening())
-    await core.link.closed.wait()
-    await relay.drain(0, 0)
-    await relay.close()
+    async def run(self, link_end: socket.socket) -> None:
+        await self._link.open(link_end)
+        await self._relay.start()
+        self._core.calls.listening()
+        await self._link.closed.wait()
+        await self._relay.drain(0, 0)
+        await self._relay.close()
+
+    def abandon(self, backend: str, scope: Scope, answer_ids: list[str]) -> None:
+        # A lease that came just before must first have become an open request.
+        asyncio.get_running_loop().call_soon(self._relay.abandon, backend, scope, answer_ids)
+
+    def configure(self, setup: bytes) -> None:
+        self._relay.configure(pickle.loads(setup))
+
+    def drain(self, notice: float, timeout: float) -> None:
+        self._drains.append(asyncio.create_task(self._drain(notice, timeout)))
+
+    async def _drain(self, notice: float, timeout: float) -> None:
+        await self._relay.drain(notice, timeout)
+        self._core.calls.drained()
+
+
+async def _work(settings: Settings, number: int, listener: int, link: int, ledger: int) -> None:
+    worker = Worker(settings, socket.socket(fileno=listener), BufferLedger(ledger, number))
+    await worker.run(socket.socket(fileno=link))
 
 
 def main() -> None:
@@ -40,8 +60,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     settings = pickle.load(sys.stdin.buffer)
     prepare_process(settings)
-    listener, link = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
-    uvloop.run(work(settings, listener, link))
+    uvloop.run(_work(settings, *map(int, sys.argv[1:])))
 
 
 if __name__ == "__main__":

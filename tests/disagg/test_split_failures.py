@@ -117,7 +117,7 @@ async def test_a_handle_never_takes_a_connection_that_may_have_idled_out(lab, pa
 
 
 async def test_an_old_handle_is_never_used(lab, pair, monkeypatch):
-    monkeypatch.setattr("lbproxy.disagg.transfer.MAX_HANDLE_AGE", -1)
+    monkeypatch.setattr("lbproxy.disagg.transfer.MAX_TRANSFER_AGE", -1)
     assert await served_unsplit((await pair.start(lab)).post(long_body()))
     assert not pair.pulled
 
@@ -130,7 +130,7 @@ async def test_a_client_that_leaves_between_the_legs_has_its_blocks_freed(lab, p
         connecting.set()
         await asyncio.Future()
 
-    origin = proxy.relay.handler._forwarder.pool.origin(member(proxy, pair.decoders[0]).endpoint)
+    origin = proxy.relay._pool.origin(member(proxy, pair.decoders[0]).endpoint)
     connect = type(origin).connect
     monkeypatch.setattr(type(origin), "connect", lambda o: never(o) if o is origin else connect(o))
     response = proxy.begin(long_body(), headers={"Authorization": "Bearer k"})
@@ -234,7 +234,9 @@ async def test_a_split_stream_is_resumed_without_its_handle(lab, pair, decoders,
         if (handle_of(request) or {}).get("do_remote_decode"):
             return pair.prefill(request)
         if pair.receive(request):
-            request.body = json.dumps(long_body(stream=True, return_token_ids=mode == "exact"))
+            request.body = json.dumps(request.json | {"kv_transfer_params": None}).replace(
+                ', "kv_transfer_params": null', ""
+            )
         return writer(request)
 
     for backend in (*pair.prefillers, *pair.decoders):

@@ -33,7 +33,7 @@ FAILURES = {
     "error event, left open": lambda request: request.open_stream(DIED),
     "abort before a token": lambda request: (request.open_stream(ROLE, ABORT), request.end(DONE)),
     "aborted call": lambda request: request.reply(body=ABORT[6:]),
-    "preamble": lambda request: (request.open_stream(CREATED % 1), request.drop()),
+    "drop after the role": lambda request: (request.open_stream(ROLE), request.drop()),
     **{str(status): fail(status) for status in (429, 500, 502, 503, 504)},
 }
 

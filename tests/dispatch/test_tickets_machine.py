@@ -6,7 +6,8 @@ from random import Random
 
 import pytest
 
-from lbproxy.dispatch.contract import Needs, Outcome, RequestRecord
+from lbproxy.dispatch.contract import Needs, RequestRecord
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.errors import ProxyError
 from lbproxy.fleet.health import STRIKES, Health, State
 from lbproxy.scheduler.backend import Standing

@@ -14,6 +14,7 @@ from tests.support.lab import chat, until
 from tests.support.wire import STREAM_BODY, post
 
 STREAM = chat(stream=True)
+USAGE = {"stream_options": {"include_usage": True}}
 
 
 async def test_each_event_is_passed_on_as_it_arrives(lab):
@@ -41,7 +42,7 @@ async def test_each_event_is_passed_on_as_it_arrives(lab):
         ("chat_stream_keepalive_comments.http", "/v1/chat/completions", (2, 2)),
         ("responses_stream.http", "/v1/responses", (32, 3)),
         ("messages_stream.http", "/v1/messages", (32, 3)),
-        ("error_engine_died_mid_stream.http", "/v1/chat/completions", (2, 6)),
+        ("error_engine_died_mid_stream.http", "/v1/chat/completions", (2, 5)),
         ("error_in_stream_bad_regex.http", "/v1/chat/completions", (0, 0)),
     ],
 )
@@ -52,7 +53,7 @@ async def test_real_streams_pass_unchanged_however_they_are_split(lab, name, pat
     for step in steps:
         for backend in backends:
             backend.behave = replay(body, step)
-        assert (await proxy.post(STREAM, path)).body == body
+        assert (await proxy.post(STREAM | USAGE, path)).body == body
     assert await proxy.metric("retries_total") == 0
     counted = [await proxy.metric(f"{kind}_tokens_total") for kind in ("prompt", "output")]
     assert counted == [tokens * len(steps) for tokens in usage]
@@ -110,7 +111,7 @@ async def test_a_cut_stream_ends_in_an_error_event_and_no_last_chunk(lab):
     reader, _writer = await (await lab.proxy(backends, resume="off")).raw(post(STREAM_BODY))
     received = await reader.read()
     assert TOKEN in received
-    assert received.endswith(b'"code": 502}}\n\n\r\n')
+    assert received.endswith(b'"code":502}}\n\n\r\n')
     assert DONE not in received
     assert sum(len(backend.requests) for backend in backends) == 1
 
@@ -124,7 +125,7 @@ async def test_the_client_libraries_raise_on_a_cut_stream(lab):
         backend.behave = die_mid_event(b'event: x\ndata: {"type":"response.output_text.delta"}\n\n')
         with pytest.raises(openai.APIError, match="backend was lost"):
             _ = [e async for e in await client.responses.create(model="m", input="", stream=True)]
-    backend.behave = die_mid_event(recorded("messages_stream.http").partition(b"\n\n")[0] + b"\n\n")
+    backend.behave = die_mid_event(recorded("messages_stream.http").partition(b"!")[0] + b'"}}\n\n')
     async with anthropic.AsyncAnthropic(base_url=proxy.url, api_key="x") as client:
         with pytest.raises(anthropic.APIError, match="backend was lost"):
             _ = [event async for event in await client.messages.create(**STREAM, max_tokens=9)]

@@ -57,15 +57,22 @@ async def test_bodies_take_little_more_than_the_buffer(lab, clients, size, pipel
 
 
 @pytest.mark.parametrize("kind", [b"text/event-stream", b"application/json"])
-async def test_a_client_that_does_not_read_costs_under_two_mebibytes(lab, kind):
+async def test_a_client_that_does_not_read_costs_under_three_mebibytes(lab, kind):
     head = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ncontent-length: 99999999\r\n\r\n" % kind
     flood = head + TOKEN.replace(b'"x"', b'"%b"' % (b"x" * 50_000)) * 400
     backend = await lab.backend(behave=lambda request: request.send(flood))
-    proxy = await lab.process([backend])
+    proxy = await lab.process([backend], resume="off")  # A recording is limited by the buffer.
     before, connections = peak(proxy), [await proxy.raw(post(STREAM_BODY)) for _ in range(20)]
     for reader, _ in connections:
         await reader.readline()
-    reads = len(backend.reads)
-    await until(lambda: len(backend.reads) > reads + 20)  # The probes are our clock.
-    assert all(request.transport.get_write_buffer_size() for request in backend.requests)
-    assert peak(proxy) - before < 20 * 2 * MIB
+
+    def unsent():
+        return [request.transport.get_write_buffer_size() for request in backend.requests]
+
+    earlier = None
+    while earlier != unsent():  # Until the proxy has stopped reading. Its probes are our clock.
+        earlier, reads = unsent(), len(backend.reads)
+        await until(lambda reads=reads: len(backend.reads) > reads + 10)
+    assert all(unsent())
+    # A body is judged by its first MiB, which is briefly there twice. All of it would be 20 MiB.
+    assert peak(proxy) - before < 20 * 3 * MIB

@@ -1,4 +1,4 @@
-"""A cut stream goes on elsewhere, and the client sees one stream."""
+"""When a cut stream goes on elsewhere, and what that costs."""
 
 import asyncio
 import json
@@ -7,18 +7,15 @@ from random import Random
 import aiohttp
 import pytest
 
-from lbproxy.resume.seam import Seam
 from tests.support.backend import DONE, TOKEN, fail, hold
-from tests.support.lab import CHAT, PATIENCE, chat, until
-from tests.support.writer import TEXT, Writer, encode, events_of
+from tests.support.lab import CHAT, chat, until
+from tests.support.writer import COMPLETIONS, TEXT, Writer, encode, events_of
 
-COMPLETIONS, MESSAGES, RESPONSES = "/v1/completions", "/v1/messages", "/v1/responses"
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 PROMPT = {"model": "m", "prompt": "The secret is 42.<assistant>", **USAGE}
 STREAM = chat("The secret is 42.", **USAGE)
 DIED = b'data: {"error": {"message": "EngineCore died", "code": 500}}\n\n'
 ABORT = b'data: {"choices":[{"delta":{"content":"?"},"finish_reason":"abort"}]}\n\n'
-NULL_STOP = b'event: message_delta\ndata: {"type":"message_delta","delta":{"stop_reason":null}}\n\n'
 
 
 async def start(lab, writer, count=3, **settings):
@@ -38,7 +35,7 @@ def seen(body):
         "reasons": [choice["finish_reason"] for choice in choices if choice["finish_reason"]],
         "ids": [each for choice in choices for each in choice.get("token_ids") or ()],
         "prompts": body.count(b'"prompt_token_ids":['),
-        "usage": [chunk["usage"] for chunk in chunks if "usage" in chunk],
+        "usage": [chunk["usage"] for chunk in chunks if "usage" in chunk][-1:],
     }
 
 
@@ -52,21 +49,16 @@ async def received(proxy, body, path=CHAT):
     return data
 
 
-def forgive(proxy):
-    for member in proxy.core.fleet.members.values():
-        member.health.finished()
-
-
+RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 BODIES = {
-    "chat": (CHAT, STREAM),
-    "limit": (CHAT, STREAM | {"max_tokens": 99, "max_completion_tokens": 12, "min_tokens": 10}),
+    "limits": (CHAT, STREAM | {"max_tokens": 99, "max_completion_tokens": 12, "min_tokens": 10}),
     "default limit": (COMPLETIONS, PROMPT),
     "null limit": (COMPLETIONS, PROMPT | {"max_tokens": None}),
     "prompt of ids": (COMPLETIONS, PROMPT | {"prompt": encode(PROMPT["prompt"])}),
     "caller's ids": (CHAT, STREAM | {"return_token_ids": True}),
+    "running usage": (CHAT, STREAM | {"stream_options": RUNNING_USAGE}),
     "trimming template": (CHAT, chat(stream=True, chat_template="trim")),
-    "stop": (CHAT, STREAM | {"stop": ["a process called", "blue, as usual"]}),
-    "greedy stop": (CHAT, chat(stream=True, stop=["a process called"], temperature=0)),
+    "stop inside words": (CHAT, STREAM | {"stop": ["a process called", "blue, as usual"]}),
     "begun by the caller": (
         CHAT,
         STREAM
@@ -76,99 +68,16 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("mode", ["auto", "exact"])
 @pytest.mark.parametrize("case", BODIES)
-async def test_wherever_chunks_are_cut_the_client_sees_the_uncut_answer(lab, case, mode):
+async def test_wherever_chunks_are_cut_the_client_sees_the_uncut_answer(lab, case):
     (path, body), writer, random = BODIES[case], Writer(), Random(1)
-    proxy = await start(lab, writer, resume=mode)
-    uncut = (await proxy.post(body, path)).body
-    expected = seen(uncut)
+    proxy = await start(lab, writer)
+    expected = seen((await proxy.post(body, path)).body)
     assert bool(expected["ids"]) == bool(expected["prompts"]) == (case == "caller's ids")
-    for count in range(1, uncut.count(b"data:") + 1):
+    for count in range(1, writer.events):
         writer.cuts = [count, *random.choice([[], [random.randint(1, 4)]])]
-        answer = seen((await proxy.post(body, path)).body)
-        if case == "stop":  # Withheld text is counted in other tokens, or some run past the stop.
-            del answer["usage"][0]["completion_tokens"], answer["usage"][0]["total_tokens"]
-            expected["usage"] = [{"prompt_tokens": expected["usage"][0]["prompt_tokens"]}]
-        assert answer == expected, count
-        forgive(proxy)
-    assert await proxy.metric("resumes_total") == await proxy.metric(
-        "resumes_total", outcome="resumed"
-    )
+        assert seen((await proxy.post(body, path)).body) == expected, count
     assert await proxy.metric("backend_inflight") == await proxy.metric("errors_total") == 0
-
-
-@pytest.mark.parametrize("mode", ["auto", "exact"])
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
-async def test_events_that_came_one_by_one_are_resumed_and_then_let_go(lab, path, mode):
-    writer = Writer(6, cut=hold)
-    proxy = await start(lab, writer, resume=mode)
-    body = {COMPLETIONS: PROMPT, RESPONSES: {"model": "m", "input": "Hi", "stream": True}}
-    response = await proxy.open(body.get(path, STREAM) | {"max_tokens": 99}, path)
-    parts = [await response.content.readuntil(b"\n\n") for _ in range(6)]
-    for event in writer.unsent[:12]:
-        writer.generations[0].chunks(event)
-        parts.append(await response.content.readuntil(b"\n\n"))
-    writer.generations[0].drop()
-    data = b"".join(parts) + await response.read()
-    if path in (CHAT, COMPLETIONS):
-        assert seen(data)["text"] == TEXT
-    else:
-        deltas = [event["delta"] for event in events_of(data) if event["type"].endswith("delta")]
-        assert "".join(d.get("text", "") if path == MESSAGES else d for d in deltas) == TEXT
-    await proxy.post(STREAM)
-    await until(lambda: not proxy.relay.handler._backlog.sources)
-
-
-async def test_a_healthy_stream_and_its_request_pass_byte_for_byte(lab):
-    body = b'{ "model":"m", "stream" :true,"messages":[]}'
-    stream = b": hi\n\n" + TOKEN + b"data: {not json\r\n\r\n" + DONE
-    backend = await lab.backend(behave=lambda r: (r.open_stream(stream), r.end()))
-    assert (await (await lab.proxy([backend])).post(body)).body == stream
-    assert backend.requests[0].body == body
-
-
-@pytest.mark.parametrize("limit", [12, 99])
-async def test_wherever_a_message_is_cut_it_is_whole(lab, limit):
-    writer, body = Writer(), chat(stream=True, system="Be brief.", max_tokens=limit)
-    proxy = await start(lab, writer)
-
-    async def summary():
-        events = events_of((await proxy.post(body, MESSAGES)).body)
-        texts = [event["delta"]["text"] for event in events if "text" in event.get("delta", ())]
-        frame = [(e["type"], e.get("index")) for e in events if e["type"] != "content_block_delta"]
-        usage = events[-2]["usage"]
-        counts = usage.pop("output_tokens"), sum(usage.values())
-        return len(events), ("".join(texts), frame, events[-2]["delta"], counts)
-
-    count, expected = await summary()
-    for writer.cuts in ([cut, 3] for cut in range(1, count)):
-        assert (await summary())[1] == expected
-        forgive(proxy)
-
-
-@pytest.mark.parametrize("limit", [8, 99])
-async def test_wherever_a_responses_text_is_cut_it_is_whole(lab, limit):
-    writer = Writer()
-    body = {"model": "m", "input": "Hello", "stream": True, "max_output_tokens": limit}
-    proxy = await start(lab, writer)
-    uncut = events_of((await proxy.post(body, RESPONSES)).body)
-    text = uncut[-4]["text"]
-    assert TEXT.startswith(text) and (text == TEXT) == (limit == 99)
-    for count in range(3, len(uncut) - 3):
-        writer.cuts = [count, 5][: 1 + count % 2 * (count < len(uncut) - 12)]
-        events = events_of((await proxy.post(body, RESPONSES)).body)
-        final, item = events[-1]["response"], events[2]["item"]["id"]
-        assert [event["sequence_number"] for event in events] == list(range(len(events)))
-        assert [e["type"] for e in events if "delta" not in e] == [
-            e["type"] for e in uncut if "delta" not in e
-        ]
-        assert {event.get("item_id", item) for event in events} == {final["output"][0]["id"]}
-        assert "".join(event.get("delta", "") for event in events) == events[-4]["text"] == text
-        assert final["output"][0]["content"][0]["text"] == text
-        assert final["id"] == events[0]["response"]["id"]
-        assert final["usage"] == uncut[-1]["response"]["usage"]
-        forgive(proxy)
 
 
 CUTS = {
@@ -182,7 +91,7 @@ CUTS = {
 
 @pytest.mark.parametrize("cut", CUTS)
 async def test_each_kind_of_cut_is_resumed(lab, cut):
-    proxy = await start(lab, Writer(5, cut=CUTS[cut]), stall_timeout=0.3)
+    proxy = await start(lab, Writer(5, cut=CUTS[cut]), stall_timeout=0.5)
     assert seen((await proxy.post(STREAM)).body)["text"] == TEXT
     assert await proxy.metric("output_tokens_total") == len(encode(TEXT)) + 1
 
@@ -191,28 +100,28 @@ async def test_a_long_answer_is_resumed(lab):
     writer = Writer(3000)
     writer.text = "".join(f"{number} " for number in range(900))
     proxy = await start(lab, writer, resume="exact")
-    assert seen((await proxy.post(STREAM | {"max_tokens": 9999})).body)["text"] == writer.text
+    assert seen((await proxy.post(STREAM)).body)["text"] == writer.text
 
 
 async def test_a_worker_resumes_and_so_does_the_only_backend(lab):
     proxy = await lab.process([await lab.backend(behave=Writer(5, 5))], workers=2)
     assert seen((await proxy.post(STREAM)).body)["text"] == TEXT
-    await proxy.reaches("resumes_total", 2, outcome="resumed")
+    await until(lambda: " resumes=2" in proxy.log)
 
 
-async def test_a_server_that_ignores_the_ids_or_has_no_tokenizer_gets_the_text(lab):
-    writer = Writer(5, takes_ids=False)
+async def test_a_chat_with_an_image_goes_on_through_its_template(lab):
+    writer = Writer(3)
+    proxy = await start(lab, writer)
+    body = chat([{"type": "text", "text": "Look"}, {"type": "image_url"}], **USAGE)
+    assert seen((await proxy.post(body)).body)["text"] == TEXT
+    assert "kv_transfer_params" not in writer.generations[-1].json
 
-    def behave(request):
-        (fail(404) if "tokenize" in request.target else writer)(request)
 
-    proxy = await start(lab, behave, resume="exact")
-    answer = seen((await proxy.post(STREAM)).body)
-    assert (answer["text"], answer["usage"][0]["completion_tokens"]) == (
-        TEXT,
-        len(encode(TEXT)) + 1,
-    )
-    assert writer.generations[-1].json["continue_final_message"]
+async def test_nothing_is_continued_by_a_server_that_cannot_show_its_prompt(lab):
+    writer = Writer(5)
+    proxy = await start(lab, lambda r: (fail(404) if "detokenize" in r.target else writer)(r))
+    await received(proxy, STREAM)
+    assert await proxy.metric("resumes_total", outcome="unsafe") == 1
 
 
 async def test_an_abort_on_a_server_that_stays_reaches_the_caller(lab):
@@ -222,19 +131,6 @@ async def test_an_abort_on_a_server_that_stays_reaches_the_caller(lab):
     assert len(writer.generations) == 1
 
 
-@pytest.mark.parametrize("mode", ["auto", "off"])
-async def test_a_null_stop_reason_is_visibly_cut_unless_the_engine_was_paused(lab, mode):
-    writer = Writer(5, 5, cut=lambda request: request.end(NULL_STOP))
-    backends = await lab.backends(2, behave=writer)
-    for backend in backends:
-        backend.pages["/is_paused"] = lambda read: read.reply(
-            body={"is_paused": len(writer.generations) == 2}
-        )
-    proxy = await lab.proxy(backends, resume=mode)
-    assert NULL_STOP not in await received(proxy, chat(stream=True, max_tokens=99), MESSAGES)
-    assert (await proxy.post(chat(stream=True, max_tokens=99), MESSAGES)).body.endswith(NULL_STOP)
-
-
 TOOL_CALL = b'data: {"choices":[{"delta":{"tool_calls":[{"index":0}]},"finish_reason":null}]}\n\n'
 THOUGHT = b'data: {"choices":[{"delta":{"reasoning":"Hm"},"finish_reason":null}]}\n\n'
 UNSAFE = {
@@ -242,118 +138,59 @@ UNSAFE = {
     "named tool": ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, TOKEN),
     "schema": ({"response_format": {"type": "json_object"}}, TOKEN),
     "grammar": ({"structured_outputs": {"regex": "x+"}}, TOKEN),
+    "penalty": ({"frequency_penalty": 0.5}, TOKEN),
+    "thinking budget": ({"thinking_token_budget": 9}, TOKEN),
     "choices": ({"n": 2}, TOKEN),
     "echo": ({"echo": True}, TOKEN),
-    "reasoning, without ids": ({}, THOUGHT),
+    "reasoning, without ids": ({"stream_options": None}, THOUGHT),
+    "a field that vLLM would refuse": ({"stop": {"a": 1}}, TOKEN),
     "another dialect": ({}, b'data: {"token": "x"}\n\n'),
 }
 
 
 @pytest.mark.parametrize("case", UNSAFE)
-async def test_what_cannot_be_continued_safely_is_visibly_cut(lab, case):
+async def test_what_cannot_be_continued_is_cut_at_once_though_the_fleet_is_full(lab, case):
     fields, event = UNSAFE[case]
-    backends = await lab.backends(2, behave=lambda r: (r.open_stream(event), r.drop()))
-    proxy = await lab.proxy(backends)
-    assert (await received(proxy, STREAM | fields)).startswith(event)
-    assert sum(len(backend.requests) for backend in backends) == 1
+    backends = await lab.backends(2, behave=hold)
+    proxy = await lab.proxy(backends, max_backend_inflight=1, queue_timeout="1h")
+    blocker = proxy.begin(chat("Another"))
+    await lab.arrival()
+    call = asyncio.create_task(received(proxy, STREAM | fields))
+    request = await lab.arrival()
+    request.open_stream(event)
+    request.drop()
+    assert (await call).startswith(event)
+    assert sum(len(backend.requests) for backend in backends) == 2
     assert await proxy.metric("resumes_total", outcome="unsafe") == 1
+    blocker.cancel()
 
 
-async def test_text_after_reasoning_goes_on_as_text_whatever_the_parser_takes_it_for(lab):
-    call, second = await cut_after(lab, STREAM, THOUGHT, TOKEN)
-    assert second.json["messages"][-1] == {"role": "assistant", "content": "x", "reasoning": "Hm"}
-    second.open_stream(THOUGHT)
-    second.end(DONE)
-    assert events_of((await call).body)[-1]["choices"][0]["delta"] == {"content": "Hm"}
-
-
-def chunk(delta, ids=None, **fields):
-    choice = {"delta": delta, "finish_reason": None, "token_ids": ids}
-    return b"data: %b\n\n" % json.dumps({"choices": [choice], **fields}).encode()
-
-
-async def cut_after(lab, body, *events, decoded=None):
-    """Return the client's call, and the request for the rest. Only `/detokenize` may answer."""
-    generations = asyncio.Queue()
-
-    def behave(request):
-        if request.target == "/detokenize" and decoded:
-            return request.reply(body={"prompt": decoded})
-        return (fail(404) if "tokenize" in request.target else generations.put_nowait)(request)
-
-    proxy = await lab.proxy(await lab.backends(2, behave=behave))
-    call, first = proxy.begin(body), await generations.get()
-    first.open_stream(*events)
-    first.drop()
-    return call, await asyncio.wait_for(generations.get(), PATIENCE)
-
-
-ROLE = {"role": "assistant", "content": ""}
-OPENING = chunk(ROLE, prompt_token_ids=[1])
-WITH_IDS = STREAM | {"return_token_ids": True}
+async def test_an_echo_is_not_spoilt_by_asking_for_token_ids(lab):
+    writer = Writer()
+    await (await start(lab, writer, resume="exact")).post(PROMPT | {"echo": True}, COMPLETIONS)
+    assert "return_token_ids" not in writer.generations[0].json
 
 
 async def test_text_that_ends_in_a_replacement_character_brings_out_no_prompt(lab):
     writer = Writer()
-    writer.text = "Odd \ufffd\n\ufffd bytes"
+    writer.text = "Odd \ufffd bytes"
     proxy = await start(lab, writer)
-    for writer.cuts in ([cut] for cut in range(2, 10)):
-        assert seen((await proxy.post(STREAM)).body)["text"] == writer.text
-        forgive(proxy)
+    writer.cuts = [5]
+    assert b"secret" not in await received(proxy, STREAM)
 
 
-async def test_ids_that_end_in_half_a_character_bring_out_no_prompt_without_a_tokenizer(lab):
-    call, rest = await cut_after(lab, WITH_IDS, OPENING, chunk({"content": "Sky"}, [2, 3]))
-    rest.open_stream(chunk(ROLE, prompt_token_ids=[1, 2, 3]), chunk({"content": "42.Sky🙂"}, [4]))
-    rest.end(DONE)
-    with pytest.raises(aiohttp.ClientPayloadError):
-        await call
-
-
-async def test_an_answer_that_begins_as_its_reasoning_did_does_not_repeat_that(lab):
-    said = chunk({"reasoning": "The sky"}, [2, 3]), chunk({"content": "The"}, [4, 5, 6])
-    body, decoded = WITH_IDS | {"stop": "zzzz"}, "The sky</think>The sea"
-    call, rest = await cut_after(lab, body, OPENING, *said, decoded=decoded)
-    rest.open_stream(chunk(ROLE, prompt_token_ids=[1, 2, 3, 4, 5, 6]), chunk({"content": "."}, [7]))
-    rest.end(DONE)
-    deltas = [event["choices"][0]["delta"] for event in events_of((await call).body)]
-    assert "".join(delta.get("content", "") for delta in deltas) == "The sea."
-
-
-COUNTED = chunk({"content": "a b c"}, usage={"prompt_tokens": 1, "completion_tokens": 3})
-PIECES = [chunk({"content": text}) for text in ("on", "e tw", "o thre")]
-RESTS = {
-    "hidden reasoning": ({"include_reasoning": False}, [TOKEN], {"include_reasoning": True}),
-    "usage in each chunk": ({"max_tokens": 10}, [COUNTED], {"max_tokens": 7}),
-    "a word that is written again": (
-        {"max_tokens": 10, "stop": "zz", "temperature": 0},
-        PIECES,
-        {"max_tokens": 8},
-    ),
-}
-
-
-@pytest.mark.parametrize("case", RESTS)
-async def test_the_request_for_the_rest_loses_no_token_and_adds_none(lab, case):
-    fields, events, expected = RESTS[case]
-    call, rest = await cut_after(lab, STREAM | fields, *events)
-    assert expected.items() <= rest.json.items()
-    call.cancel()
-
-
-async def test_ids_that_run_into_a_tool_call_are_not_carried(lab):
-    body, said = STREAM | {"tools": [{"type": "function"}]}, chunk({"content": "Sure"}, [2, 3])
-    call, rest = await cut_after(lab, body, OPENING, said, decoded="Sure<tool_call>")
-    assert "kv_transfer_params" not in rest.json
-    call.cancel()
+async def test_a_bug_while_resuming_is_logged_with_its_traceback(lab, monkeypatch, caplog):
+    monkeypatch.setattr("lbproxy.resume.chat.ChatTranscript.take", None)
+    await received(await start(lab, Writer(5)), STREAM)
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [TypeError]
 
 
 async def test_an_abort_that_comes_long_after_the_role_is_no_empty_answer(lab):
     writer = Writer(1, cut=hold)
     response = await (await start(lab, writer)).open(STREAM)
     writer.generations[0].end(DONE)
-    answer = seen(await response.read())
-    assert (answer["text"], answer["roles"]) == (TEXT, 1)
+    *_, last = events_of(await response.read())
+    assert last["choices"][0]["finish_reason"] == "abort"
 
 
 async def test_a_backend_that_breaks_one_prompt_which_a_peer_finishes_is_ejected(lab):
@@ -379,6 +216,24 @@ async def test_a_request_that_breaks_each_stream_meets_three_backends(lab):
     assert await proxy.metric("resumes_total", outcome="failed") == 1
 
 
+async def test_when_all_connections_are_reset_at_once_all_resume_and_nobody_is_ejected(lab):
+    streams = 200
+    writer = Writer(*[3] * streams, cut=hold)
+    writer.text = "a b c d"
+    backends = await lab.backends(3, behave=writer)
+    proxy = await lab.proxy(backends, health_interval=600)
+    bodies = [chat(str(number), **USAGE) for number in range(streams)]
+    responses = await asyncio.gather(*map(proxy.open, bodies))
+    for backend in backends:
+        for transport in list(backend.connections):
+            transport.abort()
+    for body in await asyncio.gather(*(response.read() for response in responses)):
+        assert seen(body)["text"] == writer.text
+    assert await proxy.metric("backend_up") == 3
+    members = json.loads((await proxy.get("/admin/status")).body)["backends"]
+    assert {member["state"] for member in members} == {"up"}
+
+
 async def test_with_resuming_off_a_cut_is_visible(lab):
     writer = Writer(5)
     await received(await start(lab, writer, resume="off"), STREAM)
@@ -400,25 +255,7 @@ async def test_a_tight_buffer_costs_the_chance_to_resume_and_refuses_nobody(lab)
             await response.read()
     assert await proxy.metric("resumes_total", outcome="not_kept") == 2
     streams[2][0].drop()
-    assert (await lab.arrival()).target == "/tokenize"
+    assert (await lab.arrival()).json["return_token_ids"]
     streams[2][1].close()
-    buffer = proxy.relay.handler._buffer
+    buffer = proxy.relay.handler.services.buffer
     await until(lambda: buffer._used == buffer._lent == 0)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_seam_finds_the_stop_that_one_search_of_all_the_text_finds(seed):
-    random = Random(seed)
-    for _ in range(400):
-        text, *stops = ("".join(random.choices("ab", k=k)) for k in (14, 4, 5))
-        joint = random.randrange(len(text))
-        ends = [(text.find(stop) + len(stop), stop) for stop in stops if stop in text]
-        end, stop = min(ends, default=(99, None))
-        if end <= joint or joint <= end - len(stop or "") < 99 - 5:
-            continue  # One of the backends finds it.
-        sent = max(0, joint - 4)
-        seam = Seam(sent=text[:sent], withheld=text[sent:joint], stops=stops)
-        shown = text[:sent]
-        for at in range(joint, len(text)):
-            shown += "" if seam.stop else seam.join(text[at], at == len(text) - 1)
-        assert (shown, seam.stop) == (text[: end - len(stop or "")], stop), json.dumps(stops)

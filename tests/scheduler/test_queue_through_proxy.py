@@ -99,7 +99,7 @@ async def test_the_prefill_budget_is_freed_by_a_token_not_by_headers_or_comments
     proxy = await lab.proxy([await lab.backend(behave=hold)], prefill_budget=1000)
     opening = asyncio.create_task(proxy.open(chat("a" * 3200, stream=True)))
     first = await lab.arrival()
-    first.open_stream(b"event: response.created\ndata: {}\n\n", b": keep-alive\n\n")
+    first.open_stream(b": keep-alive\n\n")
     await opening
     (second,) = await enqueue(proxy, (chat("b" * 3200), {}))
     first.chunks(TOKEN)

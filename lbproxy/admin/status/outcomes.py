@@ -10,7 +10,8 @@ from lbproxy.admin.status.aliases import Aliases
 from lbproxy.admin.status.events import Events
 from lbproxy.admin.status.history import STEPS
 from lbproxy.admin.status.tenants import Tenants
-from lbproxy.dispatch.contract import Outcome, RequestRecord
+from lbproxy.dispatch.contract import RequestRecord
+from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.dispatch.progress import Progress
 from lbproxy.observe.bills import MINUTE_STEPS
 from lbproxy.scheduler.prompt import Prompt

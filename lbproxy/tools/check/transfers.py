@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from lbproxy.disagg.transfer import handle_in, prefill_body, with_handle
+from lbproxy.disagg.transfer import params_in, prefill_body, with_params
 from lbproxy.fleet.sources.addresses import PREFILL, Target
-from lbproxy.proxy.events import error_message
-from lbproxy.proxy.routes import Api
 from lbproxy.upstream.pool import Pool
+from lbproxy.vllm.chat import Completions
+from lbproxy.vllm.errors import error_message
 from lbproxy.vllm.pages import EngineStats, parse_metrics
 
 TIMEOUT = 30.0  # The first transfer between two servers begins with a handshake.
@@ -64,7 +64,9 @@ async def _transfer(
 ) -> float:
     async def post(target: Target, name: str, body: bytes, hint: str = "") -> bytes:
         try:
-            page = await pool.fetch(target.endpoint, Api.COMPLETIONS, key, TIMEOUT, body, once=True)
+            page = await pool.fetch(
+                target.endpoint, Completions.path, key, TIMEOUT, body, once=True
+            )
         except OSError as error:
             raise _Fault(
                 f"the {name} does not answer: {str(error) or 'timed out'}.{hint}"
@@ -91,10 +93,10 @@ async def _transfer(
     body, before = msgspec.json.encode(fields), await stats()
     if before.pulled_bytes is None:
         raise _Fault(f"the decoder's metrics lack vllm:nixl_bytes_transferred. {_CONNECTOR}")
-    reply = await post(source, "prefill server", prefill_body(body, Api.COMPLETIONS))
-    if (handle := handle_in(reply)) is None:
+    reply = await post(source, "prefill server", prefill_body(body, Completions()))
+    if (handle := params_in(reply)) is None:
         raise _Fault(f"the prefill server returns no handle. {_CONNECTOR}")
-    await post(decoder, "decoder", with_handle(body, handle), f" {_SIDE_CHANNEL}")
+    await post(decoder, "decoder", with_params(body, handle), f" {_SIDE_CHANNEL}")
     for _ in range(_METRICS_TRIES):
         after = await stats()
         if (after.failed_transfers or 0) > (before.failed_transfers or 0):

@@ -1,0 +1,36 @@
+"""Every other route: pooling, audio, tokenizing, stored responses and the operator's own."""
+
+from lbproxy.vllm.api import Api, EventKind
+from lbproxy.vllm.chat import Chunk, ChunkReader
+from lbproxy.vllm.usage import read_usage
+
+
+class _OtherReader(ChunkReader):
+    """Finds usage and errors. Nothing else is known of such a stream, so nothing is withheld."""
+
+    def classify(self, name: str, event: Chunk) -> EventKind:
+        kind = super().classify(name, event)
+        if event.choices is None:
+            self._find_usage(event)
+        return kind if kind is EventKind.FAILURE else EventKind.OUTPUT
+
+    def judge_body(self, body: Chunk) -> None:
+        super().judge_body(body)
+        self._find_usage(body)
+
+    def _find_usage(self, payload: Chunk) -> None:
+        nested = payload.meta.billed_units if payload.meta else (payload.response or payload).usage
+        self.usage = self._latest_usage = (
+            read_usage(payload.usage) or read_usage(nested) or self.usage
+        )
+
+
+class Other(Api):
+    """A route whose answers are passed on as they are."""
+
+    path = ""
+    generates = False
+    names_aborts = True
+
+    def reader(self) -> _OtherReader:
+        return _OtherReader()
