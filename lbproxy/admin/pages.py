@@ -63,7 +63,7 @@ class Site:
             case "/admin/status":
                 return _json(await self._status.status())
             case "/admin/explain" if request.prompt:
-                return _json(self._status.explain(request.prompt))
+                return _json(await self._status.explain(request.prompt, request.body))
             case route if route.startswith("/admin/fleet/"):
                 route = route.removeprefix("/admin/fleet/")
                 results = await self._control.call(route, request.query, request.body)

@@ -1,7 +1,7 @@
 """Takes each request to a backend, and to another when its `Failures` allow that."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -44,6 +44,7 @@ class Dispatcher:
         self.fleet, self.scheduler = fleet, fleet.scheduler
         self.loop = asyncio.get_running_loop()
         self.observers: list[Observer] = []
+        self.report_listeners: list[Callable[[Mapping[str, Activity], int], None]] = []
         self.progress = Progress()
         self.budget = RetryBudget(self.loop.time)
         self._last_cuts: WeakKeyDictionary[Member, float] = WeakKeyDictionary()
@@ -55,6 +56,8 @@ class Dispatcher:
 
     def report(self, activity: Mapping[str, Activity], reporter: int = 0) -> None:
         self._stalls.report(activity, reporter)
+        for listener in self.report_listeners:
+            listener(activity, reporter)
 
 
 class LocalTicket(Ticket):

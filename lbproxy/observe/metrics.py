@@ -2,8 +2,8 @@
 
 import asyncio
 import io
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any
@@ -24,7 +24,7 @@ from lbproxy.misses.changes import Part
 from lbproxy.observe.bills import Bill
 from lbproxy.observe.logs import STDERR
 from lbproxy.observe.recorder import OTHER, Histogram, Recorder
-from lbproxy.observe.slices import in_slices
+from lbproxy.observe.slices import SLICE_SIZE
 from lbproxy.observe.tables import Column, format_table, label
 from lbproxy.scheduler.prompt import DEFAULT_TENANT
 from lbproxy.settings.reload import Reloader
@@ -74,14 +74,21 @@ class Metrics:
         self._fleet, self._recorder, self._reloader = fleet, recorder, reloader
         self._one_at_a_time = asyncio.Lock()  # Or each scraper would add its slice to every delay.
 
-    async def page(self) -> bytes:
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """The page, in parts that are each quick to send."""
         async with self._one_at_a_time:
-            page = io.BytesIO()  # Unlike a join, this copies the page a slice at a time.
-            page.write(await self._of_the_proxy())
-            for format_pieces in (self._of_bills, self._of_tenants, self._of_backends):
-                async for pieces in in_slices(await format_pieces()):
-                    page.writelines(pieces)
-            return page.getvalue()
+            pieces = deque([await self._of_the_proxy()])
+            for table in (self._of_bills, self._of_tenants, self._of_backends):
+                pieces += await table()
+        while pieces:
+            yield b"".join(pieces.popleft() for _ in range(min(SLICE_SIZE, len(pieces))))
+            await asyncio.sleep(0)
+
+    async def page(self) -> bytes:
+        page = io.BytesIO()  # Unlike a join, this copies the page a chunk at a time.
+        async for chunk in self.chunks():
+            page.write(chunk)
+        return page.getvalue()
 
     async def _of_the_proxy(self) -> bytes:
         families = []

@@ -11,7 +11,7 @@ async def serve_metrics(metrics: Metrics, listener: socket.socket) -> web.AppRun
     """Start serving. The runner's `cleanup` ends it."""
 
     async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=await metrics.page(), headers={"Content-Type": CONTENT_TYPE})
+        return web.Response(body=metrics.chunks(), headers={"Content-Type": CONTENT_TYPE})
 
     app = web.Application()
     app.router.add_get("/metrics", scrape)

@@ -5,8 +5,9 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from lbproxy.dispatch.contract import RequestRecord
 from lbproxy.dispatch.outcomes import Outcome
@@ -41,8 +42,7 @@ class Histogram:
         self.sum += value
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(msgspec.Struct, gc=False):
     """One backend's totals."""
 
     first_choices: int = 0
@@ -51,6 +51,8 @@ class Tally:
     predicted_hits: int = 0
     sent_before: int = 0
     """The tokens that a cache without limit would have had."""
+    evicted: int = 0
+    """Those of them that it had lost, by its own answers."""
     found_share: float = 1
     """How much of the predicted hits its own counters have shown lately."""
 
@@ -155,6 +157,8 @@ class Recorder:
             miss := self._misses.finished(prompt, tokens, cached, is_reported=is_reported)
         ):
             bill.add_miss(miss)
+            if is_reported and (tally := self.tallies.get(record.backend or "")):
+                tally.evicted += miss.evicted
             return miss
         return None
 

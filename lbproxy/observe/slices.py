@@ -6,8 +6,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# A row of metrics takes 5 to 10 µs to format, so a slice stays under a millisecond.
-SLICE_SIZE = 100
+# A tenant's or a backend's row takes 10 to 20 µs to format, so a slice takes under a millisecond.
+SLICE_SIZE = 50
+CHUNK_BYTES = 1 << 20
 
 
 async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
@@ -17,3 +18,10 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
         if start:
             await asyncio.sleep(0)
         yield listed[start : start + SLICE_SIZE]
+
+
+async def in_chunks(page: bytes) -> AsyncIterator[bytes]:
+    """aiohttp copies a body that it is given whole, which takes 20 ms for a page of 30 MB."""
+    for start in range(0, len(page), CHUNK_BYTES):
+        yield page[start : start + CHUNK_BYTES]
+        await asyncio.sleep(0)

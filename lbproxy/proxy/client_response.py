@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Self, cast
 
 from aiohttp import HttpVersion11, web
@@ -74,7 +74,9 @@ class ClientResponse:
             self._interruption = error
             self._task.cancel()
 
-    def send_whole(self, status: int, headers: HeaderList, body: bytes) -> None:
+    def send_whole(
+        self, status: int, headers: HeaderList, body: bytes | AsyncIterator[bytes]
+    ) -> None:
         kind = web.Response if self._request.content.is_eof() else LastResponse
         self.response = kind(status=status, headers=self._head(status, headers), body=body)
         self.is_whole = True

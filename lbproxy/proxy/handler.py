@@ -8,6 +8,7 @@ from aiohttp import web
 
 from lbproxy.dispatch.contract import RequestRecord, Ticket
 from lbproxy.errors import ProxyError
+from lbproxy.observe.slices import CHUNK_BYTES, in_chunks
 from lbproxy.proxy.client_response import ClientResponse
 from lbproxy.proxy.config import Config
 from lbproxy.proxy.exchange import Exchange, Services
@@ -83,7 +84,8 @@ class Handler:
         if route.label == "/ready" and self.server.is_draining:
             raise _shutting_down()
         page = await get_page(request, route, config, self.services.core, self.services.buffer)
-        client.send_whole(page.status, [*page.headers.items()], page.body)
+        body = page.body if len(page.body) <= CHUNK_BYTES else in_chunks(page.body)
+        client.send_whole(page.status, [*page.headers.items()], body)
 
     def _record_malformed(self, error: ProxyError) -> None:
         self.services.core.ticket(RequestRecord("-", "other", error.status, error.code)).close()

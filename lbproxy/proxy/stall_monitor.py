@@ -61,9 +61,11 @@ class StallMonitor:
             if (seen := activity.get(response.backend)) is None:
                 seen = activity[response.backend] = Activity()
             if (pace := response.pace) is None:
+                seen.without_output += 1
                 self._note_waiting(response, seen, now)
                 prefilling.append(response)
                 continue
+            seen.with_output += 1
             if (events := response.events) != pace.events_seen:
                 pace.events_seen, pace.seen_at, seen.progressed = events, now, True
                 response.lease.note_output(events)

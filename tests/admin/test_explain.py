@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.admin.bodies import BODIES
 from tests.support.backend import hold
 from tests.support.lab import chat
 
@@ -67,3 +68,10 @@ async def test_bad_json_is_reported_with_its_place(lab, body, fault):
     proxy = await lab.proxy([await lab.backend()])
     message = (await explain(proxy, body))["error"]["message"]
     assert message == f"The body must be a JSON object{fault}"
+
+
+@pytest.mark.parametrize(("fields", "is_refused"), BODIES)
+async def test_a_body_that_vllm_would_refuse_gets_no_promise(lab, fields, is_refused):
+    proxy = await lab.proxy([await lab.backend(models=[{"id": "m", "max_model_len": 4096}])])
+    refusal = (await explain(proxy, chat(**fields)))["refusal"]
+    assert (refusal and refusal["code"]) == ("backend_refused" if is_refused else None)

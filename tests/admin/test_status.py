@@ -35,6 +35,14 @@ async def test_errors_name_their_cause_backend_model_and_tenant_for_a_minute(lab
     assert status["events"][0]["message"] == "A request failed with 500: backend_error"
 
 
+async def test_a_backends_message_stops_where_it_quotes_the_request(lab):
+    said = "1 validation error: {'type': 'missing', 'msg': 'Field required'"
+    error = {"error": {"message": said + ", 'input': {'content': 'secret'}}"}}
+    proxy = await lab.proxy([await lab.backend(behave=lambda request: request.reply(400, error))])
+    await proxy.post()
+    assert (await status_of(proxy))["outcomes"]["errors"][0]["message"] == said
+
+
 async def test_a_retry_that_succeeds_is_no_error_but_shows_on_its_backend(lab):
     bad, good = await lab.backend(behave=fail(500)), await lab.backend()
     proxy = await lab.proxy([bad, good], strategy="round-robin")

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from lbproxy.observe.slices import SLICE_SIZE
+from lbproxy.observe.slices import CHUNK_BYTES, SLICE_SIZE
 from lbproxy.serve import serve
 from lbproxy.settings import Settings, SettingsError
 from tests.support.lab import Proxy, chat, until
@@ -71,4 +71,12 @@ async def test_a_scrape_of_many_tenants_lets_streams_flow_between_slices(lab):
         seen_by_a_stream.append(len(formatted))
         await asyncio.sleep(0)
     assert max(later - earlier for earlier, later in pairwise(seen_by_a_stream)) == SLICE_SIZE
-    assert b'lbproxy_prompt_tokens_total{model="m",tenant="999"} 999.0\n' in scrape.result()
+    assert b'lbproxy_prompt_tokens_total{model="m",tenant="99"} 99.0\n' in scrape.result()
+
+
+async def test_a_page_of_several_chunks_arrives_whole(lab):
+    proxy = await lab.proxy([await lab.backend()])
+    for number in range(2000):
+        proxy.core.status._recorder.bills.to_change(("m" * 100, str(number))).prompt = 1
+    page = (await proxy.get("/metrics")).body
+    assert len(page) > 2 * CHUNK_BYTES and page.count(b"\nlbproxy_prompt_tokens_total{") == 2000

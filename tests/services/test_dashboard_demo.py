@@ -54,3 +54,12 @@ async def test_agents_outgrow_the_caches_and_wait_only_with_admission(demo, page
     await expect(page.get_by_role("button", name="Admission Off", pressed=True)).to_be_visible()
     await expect(page.locator("#lanes")).to_be_hidden()
     await expect(caches.locator(".ratio.bad")).to_be_visible()
+
+
+async def test_a_clock_in_the_agents_prompts_is_named(demo, page):
+    await page.get_by_role("button", name="Clock On").click()
+    await expect(page.get_by_role("button", name="16 agents", pressed=True)).to_be_visible()
+    await expect(page.locator("#prefill p")).to_contain_text(
+        "because the system text changes", timeout=120_000
+    )
+    await look(page, "demo-clock")

@@ -62,7 +62,7 @@ async def test_a_total_outage_leads_the_page_and_its_end_is_seen(lab, page):
     await expect(headline).to_have_text("Clients are being served")
 
 
-async def test_a_wrong_key_for_the_backends_leads_the_page(lab, page):
+async def test_callers_keys_that_the_backends_refuse_lead_the_page(lab, page):
     backend = await lab.backend(behave=fail(401))
     proxy = await lab.proxy([backend])
     for _ in range(3):

@@ -285,7 +285,9 @@ async def test_works_under_a_path_prefix_and_reports_an_outage(lab, page):
         await page.goto(str(server.make_url("/llm/admin/")))
         await expect(row(page, backend)).to_be_visible()
         reachable = False
-        await expect(page.get_by_role("status")).to_have_text("Not updating: Status 502")
+        await expect(page.get_by_role("status")).to_have_text(
+            "Not updating: something in front of the proxy answered in its place, with 502"
+        )
         reachable = True
         await expect(page.get_by_role("status")).to_have_text("No traffic")
         assert all(url.startswith(str(server.make_url("/llm/admin/"))) for url in asked)

@@ -34,7 +34,8 @@ def test_each_alert_fires_on_its_fault_alone():
 async def test_every_query_for_grafana_and_for_billing_returns_data(lab, tmp_path):
     demo = await lab.process([], command=["demo"], health_interval=0.2)
     assert (await demo.post(chat(model="absent"))).status == 404
-    await until(lambda: demo.metric("output_tokens_total"))
+    await demo.post({"clock": True}, "/admin/demo")
+    await until(lambda: demo.metric("changed_tokens_total"))
     page = (await demo.get("/metrics")).body.decode()
     run("promtool", "check", "metrics", input=page)
 

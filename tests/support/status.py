@@ -17,5 +17,5 @@ async def status_of(proxy):
 
 
 async def end_step(proxy):
-    proxy.core.status.history.sample()
+    await proxy.core.status.history.end_step()
     return await status_of(proxy)

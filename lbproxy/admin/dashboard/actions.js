@@ -1,11 +1,12 @@
 // Buttons that change something: each acts once, and says what it did.
 
 import { api } from "./api.js";
+import { conditionOf } from "./condition.js";
 import { $, el, showDialog, toast } from "./dom.js";
-import { some } from "./format.js";
+import { count, some, sum } from "./format.js";
 import { roleOf } from "./splits.js";
 
-const SETTLE_MS = 500;
+const SETTLE_MS = 500; // Longer than a double click.
 let busy = false;
 
 /** `act` resolves to what to tell the user. The document hears "change-made" afterwards. */
@@ -19,7 +20,8 @@ export function actionButton(label, attributes, act) {
       const done = await act();
       if (done) toast(done);
     } catch (error) {
-      if (!error.locked) toast(`${label} failed: ${error.message}`, "bad");
+      if (error.unanswered) toast(`${label} may or may not have happened: ${error.message}.`, "warn");
+      else toast(`${label} was not done: ${error.message.replace(/\.?$/, ".")}`, "bad");
     }
     await settled;
     setBusy(false);
@@ -39,14 +41,27 @@ export function drainButton(backend, backends) {
   return actionButton(label, { "aria-label": `${label} ${backend.name}` }, async () => {
     const ranks = backends.filter(each => each.url === url);
     if (!backend.drained && !await mayDrain(url, ranks)) return null;
-    await api(label.toLowerCase(), JSON.stringify({ backend: url }));
-    return `${label}ed ${url}${ranks.length > 1 ? `, all ${ranks.length} ranks` : ""}.`;
+    const { members } = await api(label.toLowerCase(), JSON.stringify({ backend: url }));
+    const name = url + (ranks.length > 1 ? `, all ${ranks.length} ranks` : "");
+    return backend.drained ? undrained(name, members) : drained(name, members);
   });
 }
 
+function drained(name, members) {
+  const open = sum(members.map(member => member.inflight));
+  return open ? `Draining ${name}: ${count(open, "request")} to finish.` : `Drained ${name}.`;
+}
+
+function undrained(name, members) {
+  return members.some(member => member.up) ? `Undrained ${name}.`
+    : `Undrained ${name}, but it takes no requests: it is ${conditionOf(members[0]).label}.`;
+}
+
 async function mayDrain(url, ranks) {
-  // Afresh: the table may be seconds old, and its neighbour drained since.
-  const others = (await api("status")).backends.filter(backend => backend.up && backend.url !== url);
+  // Afresh: the table may be seconds old, and its neighbour drained since. If this fails, no drain
+  // has been asked for.
+  const { backends } = await api("status").catch(error => { throw Error(error.message); });
+  const others = backends.filter(backend => backend.up && backend.url !== url);
   const covered = new Set(others.flatMap(backend => backend.models ?? []));
   const serving = ranks.filter(rank => rank.up);
   const orphans = [...new Set(serving.flatMap(rank => rank.models ?? []))].filter(m => !covered.has(m));

@@ -8,7 +8,7 @@ import { demoButtons } from "./demo.js";
 import { $, el, fill, row, small, toned } from "./dom.js";
 import { compact, count, number, percent, some } from "./format.js";
 import { pointAt } from "./placement.js";
-import { rowsAreInUse } from "./still.js";
+import { rowsAreInUse } from "./steady.js";
 
 export const PAGE_ROWS = 12;
 const view = { status: null, sort: "Backend", limit: PAGE_ROWS, shown: [], rows: new Map() };

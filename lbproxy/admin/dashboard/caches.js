@@ -1,7 +1,7 @@
 // The working set against the caches: the picture that says "add a GPU".
 
 import { highest, spark } from "./charts.js";
-import { $, el, fill, heading, row, small, stack, toned } from "./dom.js";
+import { $, andMore, el, fill, heading, row, small, stack, toned } from "./dom.js";
 import { compact, count, duration, percent, some } from "./format.js";
 
 // Hits begin to fall at about three quarters, because answers and pauses need room too.
@@ -20,7 +20,8 @@ export function renderCaches(status) {
     caches.length ? row(small("5 min ago"), el("small", { class: "end" }, "now"))
       : toned("idle", "No model is known yet."),
     caches.length > FIRST_POOLS &&
-      el("button", { onclick: toggle }, showsAll ? "Show the fullest" : `Show all ${caches.length}`));
+      el("button", { onclick: toggle }, showsAll ? "Show the fullest" : `Show ${caches.length - FIRST_POOLS} more`),
+    showsAll && andMore(status.more_caches));
 }
 
 function poolView(pool, backends) {
@@ -32,7 +33,7 @@ function poolView(pool, backends) {
   const lacking = Math.ceil((ratio - 1) * pool.backends);
   const notes = [
     waiting && `${count(waiting, "request")} waiting for room, the longest for ${duration(longest_wait)}.`,
-    lacking > 0 && !isGuess && `Add ${count(lacking, "backend")} like these to hold all conversations.`,
+    lacking > 0 && !isGuess && `Add ${count(lacking, "backend")} like these to fit all conversations.`,
   ].filter(Boolean);
   return stack(
     el("div", { class: "heading" }, el("h3", {}, some(models), role && toned("tag", role)),

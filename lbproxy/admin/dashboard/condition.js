@@ -1,10 +1,11 @@
 // A backend's condition in words: all that is true of it, the worst first.
 
-import { count, sum, tally } from "./format.js";
+import { count, duration, sum, tally } from "./format.js";
 
 export const TONES = ["good", "idle", "warn", "bad"];
 
-function health({ state, cause, standing, failing, faults, leaving, on_hold, lacks_engine }) {
+function health(backend) {
+  const { state, cause, standing, failing, faults, leaving, on_hold, lacks_engine } = backend;
   const failures = Object.keys(faults).length ? `failed attempts: ${tally(faults)}` : "";
   const because = (...reasons) => reasons.filter(Boolean).join("; ");
   if (lacks_engine) return ["missing", "bad", "its server has no such rank; check ?ranks="];
@@ -12,6 +13,13 @@ function health({ state, cause, standing, failing, faults, leaving, on_hold, lac
     return [state === "asleep" ? state : "paused", "warn", "an admin asked for it, through /admin/fleet"];
   }
   if (state === "starting") return [state, "idle", "its first probe has not ended"];
+  if (backend.refuses_key && ["up", "trial", "ejected"].includes(state)) {
+    return ["refusing the key", "bad", "it does not accept LBPROXY_BACKEND_API_KEY"];
+  }
+  if (backend.hanging_seconds && ["up", "trial"].includes(state)) {
+    const silence = `no token for ${duration(backend.hanging_seconds)}`;
+    return ["hanging", "bad", `${silence}, with ${count(backend.inflight, "request")} open`];
+  }
   if (state === "trial") return [state, "warn", because("it gets one request at a time", failures)];
   if (state === "paused" || state === "asleep") return [state, "warn", cause];
   if (state !== "up") return [state, "bad", because(cause, failures)];
@@ -34,3 +42,4 @@ export function conditionOf(backend) {
 
 export const isInTrouble = backend => ["warn", "bad"].includes(backend.condition.tone);
 export const isServing = backend => backend.up && backend.condition.tone !== "bad";
+export const isPaused = backend => backend.on_hold && backend.condition.tone !== "bad";

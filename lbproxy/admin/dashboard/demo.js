@@ -21,7 +21,7 @@ export function demoButtons({ url }, { demo }) {
 }
 
 export function renderDemo({ demo }) {
-  panel("#demo", demo, () => [el("div", { class: "columns" }, breaking(demo), crowding(demo))]);
+  panel("#demo", demo, () => [el("div", { class: "columns" }, breaking(demo), crowding(demo), spoiling(demo))]);
 }
 
 function breaking({ answers: { whole, broken } }) {
@@ -31,12 +31,20 @@ function breaking({ answers: { whole, broken } }) {
       ", ", toned(broken ? "bad" : "", `${number(broken)} broken`), "."));
 }
 
+function spoiling({ clock }) {
+  return stack(el("h2", {}, "Demo: spoil the prompts"),
+    small("Put the time at the top of the agents' system text, then see where prefill goes."),
+    row("Clock", ...onAndOff("Clock", clock)));
+}
+
+const onAndOff = (name, state) => [["On", true], ["Off", false]].map(([label, to]) =>
+  control(label, { "aria-label": `${name} ${label}`, "aria-pressed": to === state }, { [name.toLowerCase()]: to }));
+
 function crowding({ agents, agent_choices, admission, tokens_per_second }) {
   return stack(el("h2", {}, "Demo: outgrow the caches"),
     small("Add agents until the working set passes the caches, then compare admission on and off."),
     row("Agents", ...agent_choices.map(n =>
       control(String(n), { "aria-label": `${n} agents`, "aria-pressed": n === agents }, { agents: n })),
-    ...(admission === null ? [] : [toned("end", "Admission"), ...[["On", true], ["Off", false]].map(([label, to]) =>
-      control(label, { "aria-label": `Admission ${label}`, "aria-pressed": to === admission }, { admission: to }))]),
+    ...(admission === null ? [] : [toned("end", "Admission"), ...onAndOff("Admission", admission)]),
     el("b", { class: "end figure" }, `${number(tokens_per_second)} tokens/s`)));
 }

@@ -48,6 +48,9 @@ function update(old, node) {
   fill(old, ...node.childNodes);
 }
 
+/** For under a list that the proxy has cut short. */
+export const andMore = more => more > 0 && small(`And ${more.toLocaleString("en")} more.`);
+
 /** A panel that is there only while it has something to show. */
 export function panel(selector, shown, content) {
   $(selector).hidden = !shown;

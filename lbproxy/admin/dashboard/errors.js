@@ -4,7 +4,9 @@ import { $, el, fill, heading, panel, small, table, toned } from "./dom.js";
 import { clock, duration, lookUp, number, some, tally } from "./format.js";
 
 const MEANINGS = {
+  aborted: "an admin aborted the request",
   backend_error: "a backend answered with an error",
+  backend_key_refused: "a backend refused the proxy's key, LBPROXY_BACKEND_API_KEY",
   backend_lost: "the connection to a backend was lost",
   backend_refused: "a backend refused the request",
   backend_stalled: "a backend stopped producing tokens",
@@ -24,13 +26,18 @@ const MEANINGS = {
   queue_timeout: "the wait in the queue ran out",
   rate_limit_exceeded: "the tenant was at a limit",
   request_timeout: "the request timeout ran out",
+  shutting_down: "the proxy was shutting down",
+  target_not_found: "no backend serves the alias's target",
   worker_died: "a worker of the proxy died",
 };
-const ENDING_TONES = { failed: "bad", refused: "warn", left: "idle" };
+const ENDING_TONES = { failed: "bad", refused: "warn", left: "idle", aborted: "idle" };
 const LEVEL_TONES = { warning: "warn", error: "bad", critical: "bad" };
 const FEW_REQUESTS = 3;
 
-export const dominates = (lately, ending) => lately[ending] >= Math.max(FEW_REQUESTS, lately.served);
+/** Requests that ended well lately, and streams that flow now. */
+export const servedIn = lately => lately.served + lately.streaming;
+export const dominates = (lately, ending) => lately[ending] >= Math.max(FEW_REQUESTS, servedIn(lately));
+export const saidBy = ({ message }) => message ? `The backend said: “${message}”` : "";
 
 export function meaningOf({ code, status }) {
   const meaning = lookUp(MEANINGS, code) ?? code.replaceAll("_", " ");
@@ -60,7 +67,8 @@ export function renderErrors({ outcomes: { errors, retries, resumes, lately }, t
     heading("Errors by cause", errors.length ? "In the last minute." : "No client saw one in the last minute."),
     errors.length > 0 && table(["Cause", "Requests", "Latest", "Last backend tried", "Model", "Tenant"],
       errors.map(error => [
-        el("div", {}, toned(`dot ${ENDING_TONES[error.ending]}`, meaningOf(error)), small(error.code)),
+        el("div", {}, toned(`dot ${ENDING_TONES[error.ending]}`, meaningOf(error)), small(error.code),
+          error.message && small(saidBy(error))),
         toned("figure", number(error.count)),
         toned("figure", time - error.time < 1 ? "now" : `${duration(Math.round(time - error.time))} ago`),
         ...[error.backends, error.models, error.tenants].map(shares),

@@ -2,12 +2,29 @@
 
 import { api } from "./api.js";
 import { $, el, fill, small, table, toned } from "./dom.js";
-import { count, duration, number } from "./format.js";
+import { clock, count, duration, number } from "./format.js";
 
 const FIRST_CANDIDATES = 8;
 const HEADS = ["Backend", "Cached tokens", "Tokens to prefill first", "Load", "Score (lowest wins)"];
 
-export function renderModels({ backends, aliases }) {
+let fleetNow = "", answered = null; // The latter: when, and for which fleet.
+
+/** All that decides whether and where a request can go, but for load and caches. */
+const fleetOf = ({ backends, aliases }) => JSON.stringify([
+  backends.map(({ name, up, standing, weight, models }) => [name, up, standing, weight, models]),
+  aliases.map(({ alias, targets }) => [alias, targets.map(({ model, share }) => [model, share])]),
+]);
+
+export function renderExplain(status) {
+  fleetNow = fleetOf(status);
+  if (answered && !answered.isOutdated && answered.fleet !== fleetNow) {
+    answered.isOutdated = true;
+    show(answered.explanation, FIRST_CANDIDATES);
+  }
+  renderModels(status);
+}
+
+function renderModels({ backends, aliases }) {
   const select = $("#model"), chosen = select.value;
   const named = [...backends.flatMap(backend => backend.models ?? []), ...aliases.map(each => each.alias)];
   const models = [...new Set(named)].sort();
@@ -18,6 +35,9 @@ export function renderModels({ backends, aliases }) {
 }
 
 function verdict({ choice, reason, wait, refusal }) {
+  if (refusal?.code === "backend_refused") {
+    return toned("bad", `vLLM would probably refuse it: ${refusal.message}`);
+  }
   if (refusal) return toned("bad", `It would be refused with ${refusal.status}: ${refusal.message}`);
   if (!wait) return `It would go to ${choice} (${reason})`;
   return toned("warn", `It would wait${wait.timeout ? `, for up to ${duration(wait.timeout)}` : ""}: ` +
@@ -34,8 +54,11 @@ function show(explanation, limit) {
     each.score == null ? "–" : number(each.score),
   ]);
   const isWhole = limit >= candidates.length;
-  fill($("#explanation"), el("h2", {}, verdict(explanation)),
-    small(`About ${count(prompt_tokens, "token")}.`,
+  fill($("#explanation"),
+    answered.isOutdated && el("p", { class: "dot warn" }, "The fleet has changed since this answer. Explain again."),
+    el("h2", {}, verdict(explanation)),
+    small(`As of ${clock(answered.time)}. About ${count(prompt_tokens, "token")}.`,
+      !explanation.refusal && " Only vLLM checks all of a body.",
       explanation.may_split && " A prefill backend would compute them first, unless that pool is too busy."),
     rows.length > 0 && table(HEADS, rows),
     candidates.length > FIRST_CANDIDATES &&
@@ -49,9 +72,12 @@ $("#explain").onsubmit = async event => {
   const text = $("#prompt").value, section = $("#explanation"), isBody = /^\s*(\[\s*)?\{/.test(text);
   const message = { model: $("#model").value || undefined, messages: [{ role: "user", content: text }] };
   try {
-    show(await api("explain", isBody ? text : JSON.stringify(message)), FIRST_CANDIDATES);
+    const explanation = await api("explain", isBody ? text : JSON.stringify(message));
+    answered = { explanation, time: new Date(), fleet: fleetNow };
+    show(explanation, FIRST_CANDIDATES);
   } catch (error) {
-    fill(section, el("p", { class: "bad" }, error.message));
+    answered = null;
+    fill(section, el("p", { class: "bad" }, `No explanation: ${error.message}`));
   }
   section.hidden = false;
   section.scrollIntoView({ block: "nearest" });

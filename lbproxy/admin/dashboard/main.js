@@ -1,5 +1,6 @@
 // Polls the status, hands it to each panel, and says how old it is.
 
+import { renderAliases } from "./aliases.js";
 import { api } from "./api.js";
 import { PAGE_ROWS, renderBackends } from "./backends.js";
 import { renderCaches } from "./caches.js";
@@ -7,21 +8,22 @@ import { conditionOf } from "./condition.js";
 import { renderDemo } from "./demo.js";
 import { $, fill, toned } from "./dom.js";
 import { renderErrors, renderEvents } from "./errors.js";
-import { renderModels } from "./explain.js";
+import { renderExplain } from "./explain.js";
 import { clock, duration } from "./format.js";
 import { renderReasons, renderRing } from "./placement.js";
+import { renderPrefill } from "./prefill.js";
 import { renderQueue } from "./queue.js";
 import { renderSplits } from "./splits.js";
-import { holdingStill } from "./still.js";
-import { renderAliases, renderTenants } from "./terms.js";
+import { keepingRowInPlace } from "./steady.js";
+import { renderTenants } from "./tenants.js";
 import { renderTiles } from "./tiles.js";
 import { renderVerdict } from "./verdict.js";
 
 const PANELS = [
-  renderDemo, renderTiles, renderErrors, renderQueue, renderCaches, renderEvents, renderBackends,
-  renderSplits, renderTenants, renderAliases, renderRing, renderReasons, renderModels,
+  renderDemo, renderTiles, renderErrors, renderQueue, renderCaches, renderEvents, renderPrefill,
+  renderBackends, renderSplits, renderTenants, renderAliases, renderRing, renderReasons, renderExplain,
 ];
-const LATE_MS = 3000;
+const LATE_MS = 3000; // Past its interval, after which the figures count as stale.
 // No red and no green: those mean states.
 const COLOURS = ["#3f74d9", "#efb34a", "#4fc1c9", "#a37be0", "#e88bbd", "#8593a8", "#a3744c", "#a9ccf5"];
 const byName = new Intl.Collator("en", { numeric: true }).compare;
@@ -42,6 +44,7 @@ function render(status) {
   const size = status.backends.length;
   view.interval = size > 100 ? 5000 : size > PAGE_ROWS ? 2000 : 1000;
   view.updated = new Date();
+  view.wasShuttingDown = status.drain_seconds_left !== null;
   renderHeader();
 }
 
@@ -49,7 +52,8 @@ function renderHeader() {
   const { updated, fault } = view, age = updated && Date.now() - updated;
   const isStale = Boolean(fault) || age > view.interval + LATE_MS;
   const why = $("#ask-key").open ? "it needs the admin key"
-    : fault && fault.name !== "TimeoutError" ? fault.message : "the proxy does not answer";
+    : fault && view.wasShuttingDown ? "the proxy has shut down"
+    : fault?.message ?? "the proxy does not answer";
   const [tone, text] = isStale ? ["bad", `Not updating: ${why}`] : view.headline;
   $("header").className = tone;
   fill($("#headline"), toned("dot", text));
@@ -67,7 +71,7 @@ async function refresh() {
     const status = await api("status");
     if (call !== latestCall) return; // An older answer must not undo a change on screen.
     view.fault = null;
-    holdingStill(() => render(status));
+    keepingRowInPlace(() => render(status));
   } catch (error) {
     if (call !== latestCall) return;
     view.fault = error;

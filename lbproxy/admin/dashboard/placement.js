@@ -6,13 +6,13 @@ import { count, lookUp, number, percent, ranked, sum } from "./format.js";
 
 const MAX_MEMBERS_WITH_SHARE = 12; // The sample of keys is too coarse for more.
 const REASONS = {
-  cache: "held the prompt's prefix",
+  cache: "had the prompt's prefix",
   ring: "owned the prefix on the ring",
   overflow: "came after an owner at its bound",
   load: "had less to do",
   room: "had room in its cache",
   prefill: "was a split prompt's first leg",
-  stored: "held the stored response",
+  stored: "had the stored response",
   turn: "was next in turn",
   random: "won a draw weighted by score",
 };

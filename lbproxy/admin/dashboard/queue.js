@@ -1,6 +1,6 @@
 // Who waits, for how long, and why.
 
-import { heading, panel, table, toned } from "./dom.js";
+import { andMore, heading, panel, table, toned } from "./dom.js";
 import { duration, number } from "./format.js";
 
 const waitingIn = lane => lane.depth + lane.cache_waiting;
@@ -8,7 +8,7 @@ const waitingIn = lane => lane.depth + lane.cache_waiting;
 /** Requests that wait in the proxy, for a backend or for room in a cache. */
 export const waitingInAll = ({ queue }) => queue.depth + queue.cache_waiting;
 
-export function renderQueue({ queue: { limit, lanes } }) {
+export function renderQueue({ queue: { limit, lanes, more_lanes } }) {
   panel("#lanes", lanes.length, () => [
     heading("Waiting", `Up to ${number(limit)} requests may wait.`),
     table(["Tenant", "Model", "Requests", "Longest wait", "Priority", "Why"], lanes.map(lane => [
@@ -16,5 +16,6 @@ export function renderQueue({ queue: { limit, lanes } }) {
       toned("figure", number(waitingIn(lane))), toned("figure", duration(lane.longest_wait)),
       toned("figure", [...new Set(lane.priorities)].join(" to ")), lane.why,
     ])),
+    andMore(more_lanes),
   ]);
 }

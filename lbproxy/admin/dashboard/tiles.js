@@ -15,11 +15,12 @@ export function renderTiles(status) {
     const { text, curve } = measure(kind, history, step_seconds);
     return tile(title, text, detail, spark(curve, { top: MEASURES[kind].top }));
   };
-  const { minute } = outcomes, ended = sum(Object.values(minute));
+  // Refusals and clients that left count for neither side, or a flood of 429s would hide failures.
+  const { minute } = outcomes, ended = minute.served + minute.failed;
   const serving = backends.filter(isServing).length, drained = backends.filter(b => b.drained).length;
   const lost = backends.filter(backend => !backend.drained && !isServing(backend)).length;
   const retries = sum(Object.values(outcomes.retries)), resumed = outcomes.resumes.resumed ?? 0;
-  const failedShares = outcomes.history.map(step => step[1] / sum(step.slice(0, 4)));
+  const failedShares = outcomes.history.map(step => step[1] / (step[0] + step[1]));
   fill($("#tiles"),
     tile("Failed", ended ? percent(minute.failed / ended) : "–",
       `${number(minute.failed)} of ${number(ended)} in a minute`,

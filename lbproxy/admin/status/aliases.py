@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
 
-from lbproxy.fleet.fleet import Fleet
 from lbproxy.observe.bills import MINUTE_STEPS
 
 _FIGURES = ("requests", "served", "failed", "streams", "ttft_ms")
@@ -13,9 +12,8 @@ _FIGURES = ("requests", "served", "failed", "streams", "ttft_ms")
 class Aliases:
     """Counts each alias's requests by its target, even one that no backend lists."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self) -> None:
         self.shares: Mapping[str, Mapping[str, float]] = {}
-        self._fleet = fleet
         self._steps: deque[Counter[tuple[str, str | None, str]]] = deque(
             [Counter()], maxlen=MINUTE_STEPS + 1
         )
@@ -37,7 +35,7 @@ class Aliases:
             {
                 "alias": alias,
                 "targets": [
-                    {"model": model, "share": share, "known": model in self._fleet.catalog.named}
+                    {"model": model, "share": share}
                     | {figure: minute[alias, model, figure] for figure in _FIGURES}
                     for model, share in shares.items()
                 ],

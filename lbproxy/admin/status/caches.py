@@ -10,7 +10,7 @@ from lbproxy.fleet.member import Member
 from lbproxy.fleet.sources.addresses import PREFILL
 from lbproxy.scheduler.backend import Group
 
-MAX_POOLS = 50
+MAX_POOLS = 50  # In the status, where each has five minutes of history.
 
 _History = deque[tuple[int, int, int]]
 
@@ -27,6 +27,8 @@ class _Pool(NamedTuple):
 
 
 class Caches:
+    """Samples each cache's working set at the end of every step."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._pools: dict[tuple[str | None, str], _History] = {}  # By role and each model.
@@ -45,10 +47,10 @@ class Caches:
             ratios.append(round(cache.working_set / cache.tokens, 3))
             self._backends[member.name] = ratios
 
-    def pools(self, now: float) -> list[dict[str, Any]]:
-        """The fullest first."""
+    def summary(self, now: float) -> dict[str, Any]:
+        """The fullest pools come first."""
         pools = sorted(self._present_pools(), key=lambda p: -p.working_set / (p.capacity or 1))
-        return [
+        described = [
             {
                 "role": pool.role,
                 "models": pool.models,
@@ -61,6 +63,7 @@ class Caches:
             }
             for pool in pools[:MAX_POOLS]
         ]
+        return {"caches": described, "more_caches": len(pools) - len(described)}
 
     def of_backend(self, member: Member) -> dict[str, Any]:
         cache = member.backend.cache
@@ -85,6 +88,6 @@ class Caches:
                 yield _Pool(role, models, size, demand.working_set, demand.capacity, since)
 
     def _history(self, pool: _Pool) -> _History:
-        """Adapters come and go, so a pool goes on from its oldest model."""
+        """Adapters come and go, so a pool keeps the longest history of any of its models."""
         known = (self._pools.get((pool.role, model)) for model in pool.models)
         return max(filter(None, known), key=len, default=deque(maxlen=STEPS))

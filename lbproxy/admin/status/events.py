@@ -11,6 +11,8 @@ _LOGGER = logging.getLogger("lbproxy")
 
 @dataclass(slots=True)
 class Event:
+    """One message, with when it last came and how often."""
+
     time: float
     level: str
     message: str
@@ -18,7 +20,7 @@ class Event:
 
 
 class Events(logging.Handler):
-    """A message that comes again moves up and is counted, so a flood cannot push the rest out."""
+    """Collects log messages. A repeat is only counted, so a flood cannot push the rest out."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lbproxy.admin.status import waiting
+from lbproxy.admin.status.body_check import fault_of
 from lbproxy.disagg.splitter import Splitter
 from lbproxy.errors import ProxyError
 from lbproxy.fleet.fleet import Fleet
@@ -11,7 +12,9 @@ from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.scheduler import Scheduler
 
 
-def explain(fleet: Fleet, prompt: Prompt, strategy: str) -> dict[str, Any]:
+def explain(
+    fleet: Fleet, prompt: Prompt, fields: dict[str, Any] | None, strategy: str
+) -> dict[str, Any]:
     explanation: dict[str, Any] = {
         "strategy": strategy,
         "model": prompt.model,
@@ -36,6 +39,10 @@ def explain(fleet: Fleet, prompt: Prompt, strategy: str) -> dict[str, Any]:
             if fleet.has_roles:
                 explanation["may_split"] = _may_split(fleet.splitter, prompt, candidates, choice)
         explanation["wait"] = _wait(scheduler, prompt, preview[0] if preview else None)
+        if fields is not None and (
+            fault := fault_of(fields, prompt, _context(fleet, prompt.model))
+        ):
+            raise ProxyError(400, "backend_refused", fault)
     except ProxyError as no:
         explanation["refusal"] = {"status": no.status, "code": no.code, "message": no.message}
     return explanation
@@ -46,6 +53,15 @@ def _check_model(fleet: Fleet, model: str | None) -> None:
         fleet.catalog.require_single_base()
     else:
         fleet.catalog.require_known(model)
+
+
+def _context(fleet: Fleet, model: str | None) -> int | None:
+    """The longest that any backend gives the model. An adapter has its base model's."""
+    lengths = []
+    for cards in (member.cards or {} for member in fleet.members.values()):
+        card = cards.get(model, {}) if model else next(iter(cards.values()), {})
+        lengths.append(cards.get(str(card.get("parent")), card).get("max_model_len"))
+    return max((length for length in lengths if isinstance(length, int)), default=None)
 
 
 def _may_split(splitter: Splitter, prompt: Prompt, candidates: Candidates, choice: Choice) -> bool:

@@ -7,20 +7,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import astuple
 
 from lbproxy.admin.status import waiting
+from lbproxy.admin.status.hits import Hits
 from lbproxy.disagg.splitter import Verdict
 from lbproxy.dispatch.progress import Progress
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.member import Member
 from lbproxy.observe.bills import MINUTE_STEPS, MINUTES, STEP_SECONDS
 from lbproxy.observe.recorder import Recorder, Tally
+from lbproxy.observe.slices import in_slices
 from lbproxy.vllm.pages import EngineStats
 
 STEPS = MINUTES * MINUTE_STEPS
-# What is left of `Hits` after each step: half after 15 s. A backend counts a prompt some seconds
-# after we do, so a shorter memory would compare different prompts.
-_MEMORY = 0.8
 
 
 class Step(msgspec.Struct, array_like=True, gc=False):
@@ -31,36 +31,6 @@ class Step(msgspec.Struct, array_like=True, gc=False):
     cached_tokens: int = 0
     ttft_ms: int = 0
     ttft_count: int = 0
-
-
-@dataclass(slots=True)
-class Hits:
-    """A backend's recent cache hits, against those that it could have had."""
-
-    # In our estimated tokens.
-    sent: float = 0
-    sent_before: float = 0
-    predicted: float = 0
-    # In its own, or in ours again if it has no counters.
-    queried: float = 0
-    found: float = 0
-
-    def add(self, was: Tally, now: Tally, step: Step) -> None:
-        self.sent = _MEMORY * self.sent + now.estimated_tokens - was.estimated_tokens
-        self.sent_before = _MEMORY * self.sent_before + now.sent_before - was.sent_before
-        self.predicted = _MEMORY * self.predicted + now.predicted_hits - was.predicted_hits
-        self.queried = _MEMORY * self.queried + step.prompt_tokens
-        self.found = _MEMORY * self.found + step.cached_tokens
-
-    @property
-    def found_tokens(self) -> float:
-        """In our estimated tokens."""
-        return self.sent * self.found / self.queried if self.queried else self.predicted
-
-    @property
-    def lost_tokens(self) -> float:
-        """Those that it had been sent before, and did not find."""
-        return max(0, self.sent_before - self.found_tokens)
 
 
 @dataclass(slots=True)
@@ -85,7 +55,7 @@ class BackendHistory:
         self.steps.append(
             step := Step(tally.final_choices - self.tally.final_choices, prompt, cached)
         )
-        self.hits.add(self.tally, tally, step)
+        self.hits.add(self.tally, tally, prompt, cached)
         self.tally, self.stats = copy.copy(tally), stats
         return step
 
@@ -107,28 +77,31 @@ class History:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(STEP_SECONDS)
-            self.sample()
+            await self.end_step()
 
-    def sample(self) -> None:
-        """End the present step."""
-        members, earlier, progress = self._fleet.members.values(), self.backends, self._progress
+    async def end_step(self) -> None:
+        members, earlier, progress = [*self._fleet.members.values()], self.backends, self._progress
         self.backends = {m.name: earlier.get(m.name) or BackendHistory() for m in members}
-        latest = [msgspec.structs.astuple(self._end_step_of(member)) for member in members]
-        self.fleet_steps.append(Step(*map(sum, zip(*latest, strict=True))))
-        self.fleet_steps[-1].requests = progress.requests
+        requests, first_tokens = progress.requests, progress.first_tokens
         progress.requests, progress.first_tokens = 0, {}
+        total = Step()
+        async for some in in_slices(members):
+            steps = (self._end_step_of(each, *first_tokens.get(each.name, (0, 0))) for each in some)
+            total = Step(*map(sum, zip(*map(astuple, (total, *steps)), strict=True)))
+        total.requests = requests
+        self.fleet_steps.append(total)
         self.queue_depths.append(waiting.depth(self._fleet.splitter))
         self.splits.append(self._fleet.splitter.outcomes.copy())
         self.decisions.append(dict(self._recorder.decisions))
-        for name in self._recorder.tallies.keys() - self.backends.keys():  # Those that have left.
+        for name in self._recorder.tallies.keys() - {m.name for m in self._fleet.members.values()}:
             del self._recorder.tallies[name]
         for listener in self.step_listeners:
+            await asyncio.sleep(0)
             listener()
 
-    def _end_step_of(self, member: Member) -> Step:
+    def _end_step_of(self, member: Member, streams: int, seconds: float) -> Step:
         history, tally = self.backends[member.name], self._recorder.tallies[member.name]
-        step, hits = history.end_step(tally, member.stats), history.hits
-        step.ttft_count, seconds = self._progress.first_tokens.get(member.name, (0, 0))
-        step.ttft_ms = round(seconds * 1000)
-        tally.found_share = min(1, hits.found_tokens / hits.predicted) if hits.predicted else 1
+        step = history.end_step(tally, member.stats)
+        step.ttft_count, step.ttft_ms = streams, round(seconds * 1000)
+        tally.found_share = history.hits.found_share
         return step

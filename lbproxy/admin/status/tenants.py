@@ -29,7 +29,7 @@ class Tenants:
 
     async def summary(self, now: float) -> dict[str, Any]:
         if len(self._limits.buckets) < 2 and not any(self._limits.buckets.values()):
-            return {"tenants": [], "more_tenants": 0}
+            return {"tenants": [], "more_tenants": 0, "limited_tenants": 0}
         requests, tokens, limited = Counter[str](), Counter[str](), Counter[str]()
         async for bill in self._recorder.bills.last_minute():
             tenant = DEFAULT_TENANT if bill.tenant == OTHER else bill.tenant
@@ -56,4 +56,5 @@ class Tenants:
             }
             for name in names
         ]
-        return {"tenants": rows, "more_tenants": len(active) + len(idle) - len(rows)}
+        more = len(active) + len(idle) - len(rows)
+        return {"tenants": rows, "more_tenants": more, "limited_tenants": len(limited)}

@@ -9,8 +9,8 @@ from lbproxy.disagg.splitter import Splitter
 from lbproxy.scheduler.queue.fair_queue import Waiter
 from lbproxy.scheduler.scheduler import Scheduler
 
-MAX_LANES = 100
-_HOLDS = {
+MAX_LANES = 100  # In the status. Clients can make up tenants without end.
+_LIMITS = {
     "max_backend_inflight": "backends are at their cap (MAX_BACKEND_INFLIGHT={})",
     "prefill_budget": "backends have used their prefill budget (PREFILL_BUDGET={})",
     "prefill_delay_factor": "backends rest between prefills (PREFILL_DELAY_FACTOR={})",
@@ -18,9 +18,9 @@ _HOLDS = {
 _NO_ROOM = "the caches have no room for more conversations"
 
 
-def holds(scheduler: Scheduler) -> dict[str, float]:
+def limits_of(scheduler: Scheduler) -> dict[str, float]:
     """The settings that make requests wait for a backend, as far as they are set."""
-    return {name: value for name in _HOLDS if (value := getattr(scheduler.policy, name))}
+    return {name: value for name in _LIMITS if (value := getattr(scheduler.policy, name))}
 
 
 def is_paused(scheduler: Scheduler, model: str | None) -> bool:
@@ -28,7 +28,7 @@ def is_paused(scheduler: Scheduler, model: str | None) -> bool:
 
 
 def why_queued(scheduler: Scheduler, model: str | None) -> str:
-    backends, limits = scheduler.placer.eligible(model, (), None).members, holds(scheduler)
+    backends, limits = scheduler.placer.eligible(model, (), None).members, limits_of(scheduler)
     if not backends:
         return "the fleet is paused" if is_paused(scheduler, model) else "no backend takes requests"
     if cap := limits.get(name := "max_backend_inflight"):
@@ -39,7 +39,7 @@ def why_queued(scheduler: Scheduler, model: str | None) -> str:
             del limits[name]
         elif len(limits) == 1:
             return f"the backend that it needs is at its cap (MAX_BACKEND_INFLIGHT={cap})"
-    return ", or ".join(_HOLDS[name].format(value) for name, value in limits.items())
+    return ", or ".join(_LIMITS[name].format(value) for name, value in limits.items())
 
 
 def depth(splitter: Splitter) -> int:
@@ -53,13 +53,13 @@ def summary(splitter: Splitter, now: float) -> dict[str, Any]:
         "depth": depth(splitter),
         "cache_waiting": sum(not waiter.is_remote for waiter in decoders.admission.waiters),
         "limit": decoders.policy.max_queue,
-        "holds": holds(decoders),
-        "lanes": _lanes(splitter, now),
+        "holds": limits_of(decoders),
+        **_lanes(splitter, now),
     }
 
 
-def _lanes(splitter: Splitter, now: float) -> list[dict[str, Any]]:
-    """One for each pair of model and tenant, the longest first."""
+def _lanes(splitter: Splitter, now: float) -> dict[str, Any]:
+    """A lane for each pair of model and tenant, the longest first."""
     for_cache, pools = splitter.decoders.admission.waiters, (splitter.decoders, splitter.prefillers)
     by_pair: defaultdict[tuple[str | None, str], list[Waiter]] = defaultdict(list)
     for waiter in chain(for_cache, *(pool.queue.waiters() for pool in pools)):
@@ -84,4 +84,4 @@ def _lanes(splitter: Splitter, now: float) -> list[dict[str, Any]]:
                 "why": "; ".join(filter(None, causes)),
             }
         )
-    return described
+    return {"lanes": described, "more_lanes": len(by_pair) - len(described)}

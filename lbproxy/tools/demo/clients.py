@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
+from datetime import datetime
 
 import aiohttp
 import msgspec
@@ -21,8 +22,12 @@ Messages = list[dict[str, str]]
 
 
 class Clients:
+    """Runs each simulated client as a task, and counts their whole and broken answers."""
+
     def __init__(self, key: str | None) -> None:
         self.whole = self.broken = 0
+        self.has_clock = False
+        """Whether the agents' system text starts with the time, which spoils every cache hit."""
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._people: list[asyncio.Task[None]] = []
         self._agents: list[asyncio.Task[None]] = []
@@ -84,8 +89,11 @@ class Clients:
         """A long context, sent again with a tool's result after every short answer."""
         await asyncio.sleep(random.uniform(0, 3))
         while True:
-            messages = [{"role": "user", "content": _text(random.randint(8000, 12_000))}]
+            system = {"role": "system", "content": ""}
+            messages = [system, {"role": "user", "content": _text(random.randint(8000, 12_000))}]
             for _ in range(random.randint(30, 60)):
+                clock = f"It is {datetime.now():%H:%M:%S.%f}. " * self.has_clock
+                system["content"] = clock + "You are a coding agent."
                 await self._turn(http, messages, random.randint(20, 60), random.randint(20, 60))
                 await asyncio.sleep(random.uniform(0.3, 1))
 

@@ -13,16 +13,21 @@ from lbproxy.tools.simulate.server import Condition, SimulatedServer
 
 log = logging.getLogger(__name__)
 
-AGENT_CHOICES = (0, 16, 48, 80)
+AGENT_CHOICES = (0, 16, 48, 80)  # None; they fit the caches; they just outgrow them; far past.
 
 
 class _Change(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of a call. What it leaves out stays as it is."""
+
     backends: dict[str, Condition] = {}
     agents: Annotated[int, msgspec.Meta(ge=0, le=max(AGENT_CHOICES))] | None = None
     admission: bool | None = None
+    clock: bool | None = None
 
 
 class Controls:
+    """Describes the demo's state for the status, and changes it."""
+
     def __init__(
         self, servers: list[SimulatedServer], clients: Clients, scheduler: Scheduler
     ) -> None:
@@ -38,6 +43,7 @@ class Controls:
             "answers": {"whole": clients.whole, "broken": clients.broken},
             "tokens_per_second": clients.tokens_per_second(),
             "agents": clients.agents,
+            "clock": clients.has_clock,
             "agent_choices": AGENT_CHOICES,
             "admission": self._admission.enabled if self._has_admission else None,
         }
@@ -62,6 +68,11 @@ class Controls:
         if change.agents is not None:
             log.info("Demo: %d agents", change.agents)
             self._clients.set_agents(change.agents)
+        if change.clock is not None:
+            log.info("Demo: the agents' clock is %s", "on" if change.clock else "off")
+            self._clients.has_clock = change.clock
+            if change.clock and not self._clients.agents:  # Or the switch would show nothing.
+                self._clients.set_agents(AGENT_CHOICES[1])
         if change.admission is not None:
             log.info("Demo: admission is %s", "on" if change.admission else "off")
             self._admission.enabled = change.admission
