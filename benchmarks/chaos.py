@@ -19,7 +19,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import standin
-from benchmarks.client import Client, UpstreamResponse, get, metric
+from benchmarks.client import Answer, Client, get, metric
 from benchmarks.processes import Process, free_ports, start_lbproxy, start_standin, urls
 from lbproxy.disagg.splitter import Verdict
 
@@ -126,7 +126,7 @@ class Chaos:
         return quarters
 
 
-def _judge(answer: UpstreamResponse, words: range | None) -> str:
+def _judge(answer: Answer, words: range | None) -> str:
     body = answer.body
     if answer.status != 200:
         return f"failed before output ({answer.status})"

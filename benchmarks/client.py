@@ -13,7 +13,7 @@ _SDK_LINES = b"".join(  # As many headers as the OpenAI client sends.
 
 
 @dataclass
-class UpstreamResponse:
+class Answer:
     status: int = 0
     parts: list[bytes] = field(default_factory=list)
     whole: bool = False
@@ -26,28 +26,26 @@ class UpstreamResponse:
 class Client(asyncio.Protocol):
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
-        self._ended: asyncio.Future[UpstreamResponse] | None = None
-        self.answer = UpstreamResponse()
+        self._ended: asyncio.Future[Answer] | None = None
+        self.answer = Answer()
 
     @classmethod
     async def connect(cls, port: int) -> "Client":
         return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
 
-    def send(self, *request: bytes) -> asyncio.Future[UpstreamResponse]:
-        self.answer, self._ended = UpstreamResponse(), asyncio.get_running_loop().create_future()
+    def send(self, *request: bytes) -> asyncio.Future[Answer]:
+        self.answer, self._ended = Answer(), asyncio.get_running_loop().create_future()
         self.transport.writelines(request)
         return self._ended
 
-    def post(
-        self, *body: bytes, path: str = "/v1/chat/completions"
-    ) -> asyncio.Future[UpstreamResponse]:
+    def post(self, *body: bytes, path: str = "/v1/chat/completions") -> asyncio.Future[Answer]:
         head = (
             b"POST %b HTTP/1.1\r\nHost: proxy\r\nAuthorization: Bearer none\r\n%b"
             b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
         )
         return self.send(head % (path.encode(), _SDK_LINES, sum(map(len, body))), *body)
 
-    def get(self, path: str) -> asyncio.Future[UpstreamResponse]:
+    def get(self, path: str) -> asyncio.Future[Answer]:
         return self.send(b"GET %b HTTP/1.1\r\nHost: proxy\r\n\r\n" % path.encode())
 
     def connection_made(self, transport: Any) -> None:
@@ -71,7 +69,7 @@ class Client(asyncio.Protocol):
             self._ended.set_result(self.answer)
 
 
-async def get(port: int, path: str) -> UpstreamResponse:
+async def get(port: int, path: str) -> Answer:
     client = await Client.connect(port)
     try:
         return await client.get(path)

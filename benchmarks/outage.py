@@ -31,13 +31,13 @@ QUESTIONS = (
 )
 
 
-class UpstreamResponse:
+class Answer:
     def __init__(self, question: str) -> None:
         self.question, self.text, self.reason = question, "", None
         self.arrivals: list[float] = []
         self.under_way = asyncio.Event()
 
-    async def fetch(self, url: str, model: str) -> "UpstreamResponse":
+    async def fetch(self, url: str, model: str) -> "Answer":
         options: dict[str, Any] = {"max_tokens": TOKENS, "temperature": 0, "stream": True}
         options["extra_body"] = {"min_tokens": TOKENS}
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x", max_retries=0) as client:
@@ -68,10 +68,8 @@ async def add_backend(port: int, url: str) -> None:
 
 async def run(servers: list[str], model: str, fault: str) -> None:
     *others, victim = servers
-    uncut = await asyncio.gather(
-        *(UpstreamResponse(each).fetch(victim, model) for each in QUESTIONS)
-    )
-    answers = {mode: [UpstreamResponse(each) for each in QUESTIONS] for mode in ("auto", "exact")}
+    uncut = await asyncio.gather(*(Answer(each).fetch(victim, model) for each in QUESTIONS))
+    answers = {mode: [Answer(each) for each in QUESTIONS] for mode in ("auto", "exact")}
     with contextlib.ExitStack() as stack:
         ports = {}
         for mode in answers:  # The others join once the answers have begun on the victim.

@@ -142,7 +142,7 @@ async def streams(
 
         if start:
             await start.wait()
-            await asyncio.sleep(SECONDS / 2)  # A process fills its backlog's memory only once.
+            await asyncio.sleep(SECONDS / 2)  # The first touch of memory would blur a ratio.
         cpu, earlier = process.cpu_seconds(), events()
         await asyncio.sleep(3 * SECONDS if start else SECONDS)
         cpu, relayed = process.cpu_seconds() - cpu, events() - earlier

@@ -1,10 +1,12 @@
 """A backend that costs next to nothing: `python -m benchmarks.standin TOKEN_GAP PORT...`.
 
 It answers with `max_tokens` events, one every TOKEN_GAP seconds. `GET /mode/NAME` makes it fail.
-Given a `seed`, its words count up from there, or from the last one of a message that it continues.
+Given a `seed`, its words count up from there, or from the last token id of its prompt. A word is a
+number, which is also its token id.
 """
 
 import asyncio
+import json
 import re
 import sys
 from typing import Any
@@ -15,10 +17,12 @@ import uvloop
 EVENT = (
     b'data: {"id":"chatcmpl-0123456789abcdef","object":"chat.completion.chunk","created":1,'
     b'"model":"m","choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
-    b'"finish_reason":null}]}\n\n'
+    b'"finish_reason":null,"token_ids":null}]}\n\n'
 )
 WORDS = [EVENT.replace(b" word", word) for word in (b" word", b"words", b"-word", b"word,")]
-LAST = EVENT.replace(b" word", b"").replace(b"null}", b'"length"}')
+LAST = EVENT.replace(b" word", b"").replace(b'null,"token', b'"length","token')
+ROLE = EVENT.replace(b'"content":" word"', b'"role":"assistant","content":""')
+USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":250,"completion_tokens":50}}\n\n'
 DONE = b"data: [DONE]\n\n"
 DIED = b'data: {"error":{"message":"The engine died.","code":500}}\n\n'
 ANSWER = (
@@ -38,7 +42,6 @@ _STREAM_HEAD = (
 )
 _MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 _SEED = re.compile(rb'"seed":(\d+)')
-_LAST_WORD = re.compile(rb'(\d+)"}\],"continue_final_message":true')
 _REFUSALS = {
     "401": b"Unauthorized",
     "404": b"The model does not exist.",
@@ -94,8 +97,15 @@ class Connection(asyncio.Protocol):
         url, body, engine = self._url, b"".join(self._parts), self._engine
         self._url, self._parts = b"", []
         if url.endswith(b"/completions"):
+            self._body = body
             # Its options are at one end or the other.
-            self._generate(body[:2000] + body[-2000:], len(body) // 4)
+            self._generate(body[:2000] + body[-2000:])
+        elif url == b"/tokenize":
+            words = json.loads(body)["prompt"].split()
+            self._reply(200, json.dumps({"tokens": [*map(int, words)]}).encode())
+        elif url == b"/detokenize":
+            text = "".join(f" {token}" for token in json.loads(body)["tokens"])
+            self._reply(200, json.dumps({"prompt": text}).encode())
         elif url.startswith(b"/mode/"):
             engine.mode = url[6:].decode()
             self._reply(200, b"")
@@ -105,23 +115,34 @@ class Connection(asyncio.Protocol):
             page = {b"/health": b"", b"/v1/models": _MODELS}.get(url)
             self._reply(404 if page is None else 200, page or b"")
 
-    def _generate(self, ends: bytes, prompt_tokens: int) -> None:
+    def _generate(self, ends: bytes) -> None:
         mode, limit, seed = self._engine.mode, _MAX_TOKENS.search(ends), _SEED.search(ends)
         self._left, self._stream = int(limit[1]) if limit else 1, b'"stream":true' in ends
-        self._word = int((_LAST_WORD.search(ends) or seed)[1]) if seed else None
-        self._words = WORDS
+        self._word = int(seed[1]) if seed else None
+        self._words, self._event, self._answer = WORDS, EVENT, ANSWER
+        self._usage = USAGE if re.search(rb'"include_usage": ?true', ends) else b""
         if mode in _REFUSALS:
             self._reply(int(mode), b'{"error":{"message":"%b"}}' % _REFUSALS[mode])
             return
         if self._stream:
             self._transport.write(_STREAM_HEAD)
-        if b'"return_token_ids":true' in ends:
-            self._words = [each.replace(b"null}", b'null,"token_ids":[12345]}') for each in WORDS]
-            ids = b'data: {"choices":[],"prompt_token_ids":[%b1]}\n\n' % (b"12345," * prompt_tokens)
-            self._transport.write(b"%x\r\n%b\r\n" % (len(ids), ids))
+        if b'"return_token_ids"' in ends or b"prompt_token_ids" in self._body[:8000]:
+            self._show_token_ids(json.loads(self._body))
         self._slot.add(self)
         if mode != "frozen" and not self._stream:
             self.step()
+
+    def _show_token_ids(self, request: dict[str, Any]) -> None:
+        given = request.get("kv_transfer_params", {}).get("prompt_token_ids")
+        prompt = given or [0] * (len(request["messages"][0]["content"]) // 4)
+        self._word = prompt[-1] or self._word
+        self._words = [each.replace(b'_ids":null', b'_ids":[12345]') for each in WORDS]
+        self._event = EVENT.replace(b'_ids":null', b'_ids":[word]')
+        field = b',"prompt_token_ids":%b}' % json.dumps(prompt, separators=(",", ":")).encode()
+        self._answer = ANSWER[:-1] + field
+        if self._stream:
+            role = ROLE.removesuffix(b"}\n\n") + field + b"\n\n"
+            self._transport.write(b"%x\r\n%b\r\n" % (len(role), role))
 
     def step(self) -> None:
         mode = self._engine.mode
@@ -129,7 +150,7 @@ class Connection(asyncio.Protocol):
         if mode == "dropping" or self._transport.is_closing():
             self._transport.abort()
         elif not self._stream:
-            self._reply(*((500, DIED[6:]) if mode == "dying" else (200, ANSWER)))
+            self._reply(*((500, DIED[6:]) if mode == "dying" else (200, self._answer)))
         else:
             data = (
                 DIED if mode == "dying" else self._events(self._left if self._left >= BURST else 1)
@@ -137,7 +158,7 @@ class Connection(asyncio.Protocol):
             if self._left and mode != "dying":
                 self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
                 return
-            data += DONE if mode == "dying" else LAST + DONE
+            data += DONE if mode == "dying" else LAST + self._usage + DONE
             self._transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data))
         self._slot.discard(self)
 
@@ -147,7 +168,7 @@ class Connection(asyncio.Protocol):
             return self._words[self._left % len(WORDS)] * count
         self._word += count
         words = range(self._word - count + 1, self._word + 1)
-        return b"".join(EVENT.replace(b"word", b"%d" % word) for word in words)
+        return b"".join(self._event.replace(b"word", b"%d" % word) for word in words)
 
     def _reply(self, status: int, body: bytes) -> None:
         head = (

@@ -44,15 +44,15 @@ class Connection(standin.Connection):
             await asyncio.sleep(0.05)
         self._reply(200 if key.startswith(_LIFE) else 500, _blocks.pop(key, b'"seed":0'))
 
-    def _generate(self, ends: bytes, prompt_tokens: int) -> None:
+    def _generate(self, ends: bytes) -> None:
         self._kept = _SEED.search(ends)[0] if b'"do_remote_decode":true' in ends else b""
         if handle := _PULL.search(ends):
             os.write(self._ledger, handle[2] + b"\n")
-            self._start(self._pull(int(handle[1]), handle[2], ends, prompt_tokens))
+            self._start(self._pull(int(handle[1]), handle[2], ends))
         else:
-            super()._generate(ends, prompt_tokens)
+            super()._generate(ends)
 
-    async def _pull(self, port: int, key: bytes, ends: bytes, prompt_tokens: int) -> None:
+    async def _pull(self, port: int, key: bytes, ends: bytes) -> None:
         try:
             pulled = await get(port, f"/pull/{key.decode()}")
         except OSError:
@@ -62,10 +62,10 @@ class Connection(standin.Connection):
         elif not (pulled and pulled.whole and pulled.status == 200):
             self._reply(500, standin.DIED[6:])
         elif not self._transport.is_closing():
-            super()._generate(_SEED.sub(bytes(pulled.body), ends), prompt_tokens)
+            super()._generate(_SEED.sub(bytes(pulled.body), ends))
 
     def _reply(self, status: int, body: bytes) -> None:
-        if body is standin.ANSWER and self._kept:
+        if body.startswith(standin.ANSWER[:-1]) and self._kept:
             key = b"%b-%b" % (_LIFE, uuid.uuid4().hex.encode())
             _blocks[key], body = self._kept, body[:-1] + _HANDLE % (self._port, key)
         if not self._transport.is_closing():

@@ -1,16 +1,21 @@
 """Cuts real streams at chosen events, in a relay between the proxy and each server.
 
-Run the servers with `--dtype float32`. In bfloat16 a prefill rounds otherwise than a decoding step,
-which is enough to tip a close choice of token.
+Run the servers with `--dtype float32`: in bfloat16 a prefill rounds otherwise than a decoding step,
+which is enough to tip a close choice of token. The cases with a template of their own need
+`--trust-request-chat-template`. `VLLM_THINKER` names a server with a `--reasoning-parser`.
 """
 
 import asyncio
 import contextlib
+import json
+import os
 
 import aiohttp
 import pytest
 
 from tests.support.backend import PAGES
+from tests.support.sdks import ERRORS, Sdks
+from tests.support.writer import events_of
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
@@ -18,16 +23,27 @@ pytestmark = [
     pytest.mark.timeout(900),
 ]
 
-LIST = [{"role": "user", "content": "List three facts about the sky, with a heading."}]
-EMOJI = "🙂🚀🌍 🙂🚀🌍 🙂🚀🌍 🙂🚀🌍 🙂🚀"
-COUNT = "one, two, three, four,"
+LIST = "List three facts about the sky, with a heading."
+CAPITAL = "What is the capital of France?"
+TEMPLATE = """
+{%- for message in messages -%}
+{{ "<|im_start|>" + message.role + "\\n" + CONTENT + "<|im_end|>\\n" }}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{ "<|im_start|>assistant\\n" + OPENING }}{%- endif -%}
+"""
+TRIMS = TEMPLATE.replace("CONTENT", "message.content | trim").replace("OPENING", '""')
+# As with Qwen3 and DeepSeek, a new answer follows a thought that earlier ones are shown without.
+HIDES = TEMPLATE.replace("CONTENT", 'message.content.split("</think>")[-1]').replace(
+    "OPENING", '"<think>Be brief.</think>"'
+)
 
 
 class Relays:
-    """The next stream is dropped after `cut_after` events."""
+    """The next stream is dropped after `cut_after` events. The server never sees `ignored`."""
 
-    def __init__(self, lab):
-        self.lab, self.cut_after, self.events = lab, None, 0
+    def __init__(self, lab, ignored):
+        self.lab, self.ignored, self.cut_after, self.events = lab, ignored, None, 0
+        self.last_stream = b""
         self._tasks = set()
 
     async def before(self, url):
@@ -43,112 +59,110 @@ class Relays:
         return backend
 
     async def _relay(self, url, request):
-        headers = [(name, value) for name, value in request.headers if name != "host"]
-        options = {"data": request.body or None, "headers": headers}
+        headers = [each for each in request.headers if each[0] not in ("host", "content-length")]
+        body = {name: value for name, value in request.json.items() if name not in self.ignored}
+        options = {"data": json.dumps(body) if request.body else None, "headers": headers}
         async with self.lab.http.request(request.method, url + request.target, **options) as real:
             if real.content_type != "text/event-stream":
                 return request.reply(real.status, await real.read())
             cut_after, self.cut_after = self.cut_after, None
             request.open_stream()
-            self.events = 0
+            self.events, self.last_stream = 0, b""
             while self.events != cut_after and (event := await real.content.readuntil(b"\n\n")):
                 request.chunks(event)
-                self.events += 1
+                self.events, self.last_stream = self.events + 1, self.last_stream + event
             return request.drop() if self.events == cut_after else request.end()
 
 
-async def chat(proxy, **options):
-    options = {
-        "messages": LIST,
-        "max_tokens": 16,
-        "stream_options": {"include_usage": True},
-    } | options
-    async with proxy.openai.chat.completions.stream(
-        model=proxy.model, temperature=0, **options
-    ) as s:
-        chunks = [event.chunk async for event in s if event.type == "chunk"]
-    choices = [choice for chunk in chunks for choice in chunk.choices]
-    assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
-    assert sum(bool(choice.delta.role) for choice in choices) == 1
-    assert not any(getattr(choice, "token_ids", None) for choice in choices)
-    usage, text = chunks[-1].usage, "".join(choice.delta.content or "" for choice in choices)
-    return text, choices[-1].finish_reason, usage.prompt_tokens, usage.completion_tokens
+async def check_tokens(lab, url, relays, answer):
+    """An answer that differs from the uncut one must still be what the model's tokens spell."""
+    chunks = events_of(relays.last_stream)
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    ids = chunks[0].get("prompt_token_ids") or choices[0]["prompt_token_ids"]
+    ids = (ids + [each for c in choices for each in c.get("token_ids") or ()])[
+        answer.prompt_tokens :
+    ]
+    async with lab.http.post(
+        f"{url}/detokenize", json={"tokens": ids[: answer.output_tokens]}
+    ) as r:
+        assert (await r.json())["prompt"].startswith(answer.text)
 
 
-async def completion(proxy, **options):
-    options |= {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
-    chunks = [c async for c in await proxy.openai.completions.create(model=proxy.model, **options)]
-    choices, usage = [choice for chunk in chunks for choice in chunk.choices], chunks[-1].usage
-    assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
-    text = "".join(choice.text for choice in choices)
-    return text, choices[-1].finish_reason, usage.prompt_tokens, usage.completion_tokens
+async def cut_everywhere(lab, fleet, urls, route, options, mode="auto", ignored=(), step=2):
+    """Return the share of cuts that were resumed."""
+    relays = Relays(lab, ignored)
+    proxy = await fleet.proxy([await relays.before(url) for url in (urls * 2)[:2]], resume=mode)
+    options = {"question": LIST, "limit": 16, "temperature": 0} | options
+    async with Sdks(proxy.url, proxy.model) as sdks:
+        try:
+            uncut = await getattr(sdks, route)(**options)
+        except ERRORS as error:
+            if "template" not in str(error):
+                raise
+            pytest.skip("the server does not trust a request's template")
+        cuts, equal, resumed = range(relays.events - 1, 1, -step), 0, 0
+        for relays.cut_after in cuts:
+            try:
+                answer = await getattr(sdks, route)(**options)
+            except ERRORS:
+                assert all(
+                    getattr(uncut, kind).startswith(got) for kind, got in sdks.progress.items()
+                )
+                continue
+            resumed, equal = resumed + 1, equal + (answer == uncut)
+            if answer != uncut:
+                print("differs:", answer)
+                assert (answer.prompt_tokens, answer.reasoning) == (uncut.prompt_tokens, "")
+                await check_tokens(lab, urls[0], relays, answer)
+    print(f"of {len(cuts)} cuts, {resumed} were resumed, and {equal} equal {uncut}")
+    return resumed / len(cuts)
 
 
-async def message(proxy, **options):
-    options = {"model": proxy.model, "messages": LIST, "max_tokens": 16} | options
-    async with proxy.anthropic.messages.stream(extra_body={"temperature": 0}, **options) as stream:
-        final = await stream.get_final_message()
-    usage = final.usage
-    prompt = sum(count or 0 for name, count in usage if name.endswith("input_tokens"))
-    return "".join(b.text for b in final.content), final.stop_reason, prompt, usage.output_tokens
-
-
-async def response(proxy, **options):
-    options |= {"model": proxy.model, "temperature": 0, "max_output_tokens": 16}
-    async with proxy.openai.responses.stream(**options) as stream:
-        events = [event async for event in stream]
-    final = events[-1].response
-    deltas = (event.delta for event in events if event.type == "response.output_text.delta")
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert (final.id, final.output_text) == (events[0].response.id, "".join(deltas))
-    return final.output_text, final.status, final.usage.input_tokens, final.usage.output_tokens
-
-
-TOOL = {"name": "look", "description": "Looks.", "input_schema": {"type": "object"}}
-AGENT = [
-    {
-        "role": "user",
-        "content": [{"type": "text", "text": "Look"}, {"type": "text", "text": "up."}],
-    },
-    {
-        "role": "assistant",
-        "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}],
-    },
-    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "Blue."}]},
-    *LIST,
-]
 CASES = {
-    "chat": (chat, {}),
-    "chat to its end": (
-        chat,
-        {"messages": [{"role": "user", "content": "What is the capital of France?"}]},
-    ),
-    "chat with a stop": (chat, {"stop": ["three wishes", ":\n\n1. "]}),
-    "emoji": (completion, {"prompt": EMOJI}),
-    "stop": (completion, {"prompt": COUNT, "stop": ["six, eleven", "eight, nine"]}),
-    "message": (message, {"system": "Be brief."}),
-    "agent": (message, {"messages": AGENT, "tools": [TOOL]}),
-    "response": (response, {"input": LIST[0]["content"]}),
-    "response to its end": (response, {"input": "What is the capital of France?"}),
+    "chat": ("chat", {}),
+    "chat to its end": ("chat", {"question": CAPITAL}),
+    "trimming template": ("chat", {"chat_template": TRIMS}),
+    "template that hides reasoning": ("chat", {"chat_template": HIDES}),
+    "stop": ("chat", {"stop": ["three wishes", ":\n\n1. "]}),
+    "logprobs": ("chat", {"logprobs": True}),
+    "emoji": ("completion", {"question": "🙂🚀🌍 🙂🚀🌍 🙂🚀🌍 🙂🚀🌍 🙂🚀", "logprobs": 0}),
+    "message": ("message", {"system": "Be brief."}),
+    "response": ("response", {"store": False}),
 }
 
 
-@pytest.mark.parametrize("mode", ["exact", "auto"])
 @pytest.mark.parametrize("case", CASES)
-async def test_a_stream_is_whole_wherever_it_is_cut(lab, fleet, case, mode):
-    relays, (ask, options) = Relays(lab), CASES[case]
-    if mode == "exact" and ask in (message, response):
-        pytest.skip("these have no token ids")
-    proxy = await fleet.proxy([await relays.before(url) for url in fleet.urls], resume=mode)
-    uncut, answers = await ask(proxy, **options), []
-    # A response's last events come at once, and a cut among them is not mended.
-    last = relays.events - 1 - 4 * (ask is response)
-    for cut_after in range(last, 0, -1 if ask is completion else -3):
-        relays.cut_after = cut_after
-        answers.append(await ask(proxy, **options))
-    equal = sum(answer[:2] == uncut[:2] for answer in answers)
-    print(f"{case}, {mode}: {equal} of {len(answers)} equal to {uncut}; others:")
-    print(*(answer for answer in answers if answer != uncut), sep="\n")
-    assert await proxy.metric("resumes_total", outcome="resumed") > len(answers) / 2
-    assert {answer[2] for answer in answers} == {uncut[2]}
-    assert equal == len(answers) or (mode == "auto" and equal)
+async def test_a_plain_answer_is_resumed_wherever_it_is_cut(lab, fleet, case):
+    assert await cut_everywhere(lab, fleet, fleet.urls, *CASES[case]) > 0.7
+
+
+@pytest.mark.parametrize("case", ["chat", "stop"])
+async def test_with_token_ids_it_always_is(lab, fleet, case):
+    assert await cut_everywhere(lab, fleet, fleet.urls, *CASES[case], mode="exact") == 1
+
+
+FLAGS = ("continue_final_message", "add_generation_prompt")
+
+
+@pytest.mark.parametrize(
+    ("ignored", "resumes"),
+    [(FLAGS, True), (("kv_transfer_params",), True), ((*FLAGS, "kv_transfer_params"), False)],
+    ids=["continue_final_message", "token ids", "both"],
+)
+async def test_a_server_that_ignores_a_way_to_continue_gives_no_wrong_answer(
+    lab, fleet, ignored, resumes
+):
+    share = await cut_everywhere(lab, fleet, fleet.urls, "chat", {}, ignored=ignored)
+    assert (share > 0.5) == resumes
+
+
+@pytest.mark.skipif("VLLM_THINKER" not in os.environ, reason="needs a reasoning model")
+@pytest.mark.parametrize(
+    ("mode", "extra"),
+    [("exact", {"usage": False}), ("exact", {}), ("auto", {"include_reasoning": False})],
+)
+async def test_a_reasoning_model_gives_no_wrong_answer(lab, fleet, mode, extra):
+    options = {"question": "Hi", "limit": 12} | extra
+    urls = [os.environ["VLLM_THINKER"]]
+    share = await cut_everywhere(lab, fleet, urls, "chat", options, mode, step=1)
+    assert share > 0.5 or extra.get("usage", True)
