@@ -15,6 +15,7 @@ from lbproxy.vllm.apis import OTHER
 from lbproxy.vllm.sse import Json, encode_json
 
 TOKENIZER_SECONDS = 5.0
+_MAX_RUNS = 24  # Enough to mend two places in a long answer, in under 50 calls.
 _CONTEXT_TOKENS = 8  # Enough to hold any character whole.
 
 
@@ -34,6 +35,21 @@ class LeasedBackend:
     async def encode(self, text: str) -> list[int]:
         answer = await self._ask_tokenizer("/tokenize", prompt=text, add_special_tokens=False)
         return token_ids(answer.get("tokens"))
+
+    async def encode_as_written(self, pieces: list[str]) -> list[int]:
+        """Tokenize a text that came in these pieces, nearly all of them one token each.
+
+        A tokenizer may divide the whole otherwise than the model did, which would change the rest
+        and the count. So a run of pieces that gives another count is tried again in halves.
+        """
+        runs, done = [pieces], list[list[int]]()
+        while runs:  # From the end, which matters most.
+            ids = await self.encode("".join(run := runs.pop()))
+            if len(run) in (1, len(ids)) or len(runs) + len(done) >= _MAX_RUNS:
+                done.append(ids)
+            else:
+                runs += run[: len(run) // 2], run[len(run) // 2 :]
+        return [each for ids in reversed(done) for each in ids]
 
     async def decode(self, ids: Sequence[int], after: Sequence[int]) -> str:
         """The text that `ids` add. Some tokenizers drop a leading space unless text precedes it."""

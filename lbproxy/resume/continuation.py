@@ -24,7 +24,6 @@ from lbproxy.vllm.sse import Json, data_of
 
 _MAX_TOKENS_WITHOUT_TEXT = 4  # The most that one character can take.
 _MAX_STOP_CHARS = 4096  # Of all stop strings, which are searched for at each token.
-_SPACES_TOKENIZED_APART = 4
 _LAST_WORD = re.compile(r"\s*\S{0,32}\Z")
 
 
@@ -217,19 +216,13 @@ class Continuation:
             raise Unproven("its ids do not spell its text")
 
     async def _carry_text(self, backend: LeasedBackend) -> None:
-        pieces = self._output.text
         if self._method is Method.WHOLE_WORDS:
             word = _LAST_WORD.search(self._text[-64:])
             self._repeated = word[0] if word else ""
-            pieces = [self._text.removesuffix(self._repeated)]
-        # Tokenized together, two line breaks become a token that the model did not write.
-        last = pieces[-_SPACES_TOKENIZED_APART:]
-        apart = next((n for n, piece in enumerate(reversed(last)) if piece.strip()), len(last))
-        apart = 0 if self._method is Method.TEMPLATE else apart
-        for text in filter(
-            None, ["".join(pieces[: len(pieces) - apart]), *pieces[len(pieces) - apart :]]
-        ):
-            self._carried += await backend.encode(text)
+        if self._method is Method.TEXT_AS_IDS and not self._limits.stops:
+            self._carried = await backend.encode_as_written(self._output.text)
+        elif text := self._text.removesuffix(self._repeated):
+            self._carried = await backend.encode(text)
 
     def _lowered_limits(self) -> Json:
         limits, count, lowered = self._limits, len(self._carried), {}

@@ -11,7 +11,9 @@ import pytest
 
 from tests.support.backend import DONE, TOKEN, hold, recorded, replay
 from tests.support.lab import chat, until
+from tests.support.sdks import Sdks
 from tests.support.wire import STREAM_BODY, post
+from tests.support.writer import ARGUMENTS, Writer
 
 STREAM = chat(stream=True)
 USAGE = {"stream_options": {"include_usage": True}}
@@ -175,3 +177,45 @@ async def test_generation_stops_when_the_client_leaves(lab, phase):
     )
     assert await proxy.metric("errors_total", error="client_left") == 1
     assert await proxy.metric("backend_up") == 2
+
+
+async def test_a_callers_text_never_decides_an_events_kind(lab):
+    stream = recorded("responses_stream.http").replace(
+        b'"metadata":null', b'"metadata":{"k":"x.delta"}'
+    )
+    proxy = await lab.proxy([await lab.backend(behave=hold)])
+    opening = asyncio.create_task(proxy.open({"model": "m", "stream": True}, "/v1/responses"))
+    request, (*events, last) = (
+        await lab.arrival(),
+        [e + b"\n\n" for e in stream.split(b"\n\n")[:-1]],
+    )
+    request.open_stream(*events)
+    response = await opening
+    start = await response.content.readuntil(b'"delta":"!"')
+    request.end(last)
+    assert start + await response.read() == stream
+
+
+async def test_a_tool_call_is_whole_only_once_its_answer_is(lab):
+    writer = Writer(-3, calls_tool=True)
+    proxy = await lab.proxy(await lab.backends(2, behave=writer))
+    async with Sdks(proxy.url) as sdks:
+        with pytest.raises(openai.APIError):
+            await sdks.chat()
+        assert ARGUMENTS.startswith(cut := sdks.progress["arguments"]) and cut != ARGUMENTS
+        assert (await sdks.chat()).arguments == ARGUMENTS
+
+
+async def test_gpt_oss_giving_up_before_its_first_token_moves_the_request(lab):
+    cancelled = b'event: response.completed\ndata: {"type":"response.completed","response":%b}\n\n'
+    ends = [
+        b'{"status":"incomplete","output":[],"max_output_tokens":9,"usage":{"output_tokens":0}}'
+    ]
+
+    def behave(request):
+        request.open_stream(cancelled % ends.pop() if ends else recorded("responses_stream.http"))
+        request.end()
+
+    proxy = await lab.proxy(await lab.backends(2, behave=behave))
+    response = await proxy.post({"model": "m", "stream": True}, "/v1/responses")
+    assert response.body == recorded("responses_stream.http")

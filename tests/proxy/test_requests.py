@@ -139,3 +139,19 @@ async def test_placement_headers_can_be_hidden(lab):
     response = await proxy.post()
     assert len(response.headers["x-request-id"]) == 32
     assert not [name for name in response.headers if name.startswith("x-lbproxy")]
+
+
+@pytest.mark.parametrize("pattern", ["/v1/responses/render", "/v1/responses/*"])
+async def test_an_extra_route_below_responses_is_not_taken_for_a_stored_one(lab, pattern):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend], extra_routes=pattern)
+    assert await proxy.where(chat(), "/v1/responses/render") == backend.url
+
+
+async def test_explain_takes_a_priority_as_the_real_request_does(lab):
+    proxy = await lab.process([await lab.backend()], workers=2)
+    body = chat(priority=2**70)
+    assert [(await proxy.post(body, path)).status for path in (CHAT, "/admin/explain")] == [
+        200,
+        200,
+    ]

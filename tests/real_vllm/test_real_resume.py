@@ -42,8 +42,8 @@ class Relays:
     """The next stream is dropped after `cut_after` events. The server never sees `ignored`."""
 
     def __init__(self, lab, ignored):
-        self.lab, self.ignored, self.cut_after, self.events = lab, ignored, None, 0
-        self.last_stream = b""
+        self.lab, self.ignored, self.cut_after = lab, ignored, None
+        self.last_stream = []
         self._tasks = set()
 
     async def before(self, url):
@@ -67,16 +67,16 @@ class Relays:
                 return request.reply(real.status, await real.read())
             cut_after, self.cut_after = self.cut_after, None
             request.open_stream()
-            self.events, self.last_stream = 0, b""
-            while self.events != cut_after and (event := await real.content.readuntil(b"\n\n")):
+            events = self.last_stream = []
+            while len(events) != cut_after and (event := await real.content.readuntil(b"\n\n")):
                 request.chunks(event)
-                self.events, self.last_stream = self.events + 1, self.last_stream + event
-            return request.drop() if self.events == cut_after else request.end()
+                events.append(event)
+            return request.drop() if len(events) == cut_after else request.end()
 
 
 async def check_tokens(lab, url, relays, answer):
     """An answer that differs from the uncut one must still be what the model's tokens spell."""
-    chunks = events_of(relays.last_stream)
+    chunks = events_of(b"".join(relays.last_stream))
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     ids = chunks[0].get("prompt_token_ids") or choices[0]["prompt_token_ids"]
     ids = (ids + [each for c in choices for each in c.get("token_ids") or ()])[
@@ -100,7 +100,7 @@ async def cut_everywhere(lab, fleet, urls, route, options, mode="auto", ignored=
             if "template" not in str(error):
                 raise
             pytest.skip("the server does not trust a request's template")
-        cuts, equal, resumed = range(relays.events - 1, 1, -step), 0, 0
+        cuts, equal, resumed = range(len(relays.last_stream) - 1, 1, -step), 0, 0
         for relays.cut_after in cuts:
             try:
                 answer = await getattr(sdks, route)(**options)
@@ -114,7 +114,7 @@ async def cut_everywhere(lab, fleet, urls, route, options, mode="auto", ignored=
                 print("differs:", answer)
                 assert (answer.prompt_tokens, answer.reasoning) == (uncut.prompt_tokens, "")
                 await check_tokens(lab, urls[0], relays, answer)
-    print(f"of {len(cuts)} cuts, {resumed} were resumed, and {equal} equal {uncut}")
+    print(f"of {len(cuts)} cuts, {resumed} were resumed, and {equal} equal {uncut[:6]}")
     return resumed / len(cuts)
 
 

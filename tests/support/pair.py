@@ -56,6 +56,7 @@ class Pair:
         self.pinned = {}  # The prompt in each handle's blocks, by the handle's id.
         self.received = Counter()  # How often each handle has reached a decoder.
         self.pulled, self.freed, self.misread = [], [], []
+        self.checks_model = True  # False stands for VLLM_SKIP_MODEL_NAME_VALIDATION.
         self._sources, self._ids = {}, count()
 
     def prefill(self, request):
@@ -75,10 +76,11 @@ class Pair:
 
     def decode(self, request):
         key = self.receive(request)
-        if request.json.get("model") != "m":
+        is_unknown = self.checks_model and request.json.get("model") != "m"
+        if is_unknown or request.json.get("max_tokens", 0) > 1 << 20:
             self.freed.append(key)
             self.pinned.pop(key, None)
-            return play(request, "freed.http")
+            return play(request, "freed.http" if is_unknown else "error_prompt_too_long.http")
         if key and not self._sources[key].is_listening:
             return self.fail_transfer(request)
         if key:

@@ -19,6 +19,7 @@ TEXT = "Facts:\n\n1. The sky 🙂🚀 is {blue}, as a process called scattering 
 THOUGHT = "Hm, the sky."
 ARGUMENTS = '{"path": "a}\\"", "mode": {"x": 1}}'
 WRONG = "WRONG"
+SHELLS = {"Bash": "command", "bash": "command", "exec_command": "cmd"}  # Agents' tools.
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 _VOCABULARY = {}
@@ -34,6 +35,12 @@ def encode(text):
 
 def decode(ids):
     return b"".join(map(list(_VOCABULARY).__getitem__, ids))
+
+
+def tool_name(body):
+    """The agent's shell, if it offers one."""
+    offered = (tool.get("function", tool).get("name") for tool in body.get("tools") or ())
+    return next((name for name in offered if name in SHELLS), "open")
 
 
 def events_of(body):
@@ -75,14 +82,14 @@ class Writer:
         self.cuts, self.cut, self.aborts, self.stopped = list(cuts), cut, [], []
         self.takes_ids, self.continues, self.parser = takes_ids, continues, parser
         self.calls_tool, self.stores, self.one_by_one = calls_tool, stores, one_by_one
-        self.generations, self.unsent, self.text = [], [], TEXT
+        self.generations, self.unsent, self.text, self.arguments = [], [], TEXT, ARGUMENTS
         self.events = 0  # In its first stream.
         self._senders = set()
 
     @property
     def script(self):
         thought = f"<think>{THOUGHT}</think>" if self.parser in ("qwen", "harmony") else ""
-        return thought + self.text + (f"<call>{ARGUMENTS}" if self.calls_tool else "")
+        return thought + self.text + (f"<call>{self.arguments}" if self.calls_tool else "")
 
     def __call__(self, request):
         body, path = request.json, request.target.partition("?")[0]
@@ -141,9 +148,11 @@ class Writer:
         if path == COMPLETIONS:
             return encode(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
         messages = body.get("messages") or body["input"]
-        messages = [{"role": "user", "content": messages}] if path == RESPONSES else messages
+        messages = (
+            [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        )
         system = [{"role": "system", "content": body["system"]}] if "system" in body else []
-        turns = [f"<{turn['role']}>{_text(turn)}" for turn in system + messages]
+        turns = [f"<{turn.get('role', 'tool')}>{_text(turn)}" for turn in system + messages]
         turns = "".join(map(str.strip, turns) if body.get("chat_template") == "trim" else turns)
         goes_on = body.get("continue_final_message") and self.continues
         return encode(turns if goes_on else turns + _TURN)
@@ -196,7 +205,7 @@ async def _send_each(request, events, finish):
 
 
 def _text(turn):
-    content = turn["content"]
+    content = turn.get("content") or ""
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
@@ -234,6 +243,15 @@ def _whole(path, body, prompt, steps):
         answer = {"id": body.get("request_id"), "status": "incomplete", "output": output}
         return answer | {"usage": usage, "input_messages": [{"tokens": prompt}]}
     ids = {"prompt_token_ids": prompt if body.get("return_token_ids") else None}
+    if path == MESSAGES:  # Claude Code asks for one after a stream has failed.
+        start, *events = _message(body, prompt, steps, 0)[1]
+        content = [event["content_block"] for event in events if "content_block" in event]
+        for block, (kind, pieces) in zip(content, _blocks(steps), strict=True):
+            text = "".join(pieces)
+            block |= {"input": json.loads(text)} if kind == "arguments" else {"text": text}
+        stop_reason = "tool_use" if steps[-1].kind == "arguments" else "end_turn"
+        usage = {"input_tokens": len(prompt), "output_tokens": len(steps)}
+        return start["message"] | {"content": content, "stop_reason": stop_reason, "usage": usage}
     choice = {"text": text, **ids} if path == COMPLETIONS else {"message": {"content": text}}
     answer = {"choices": [choice | {"finish_reason": steps[-1].finish}]}
     return answer | {"usage": _usage(prompt, steps)} | ({} if path == COMPLETIONS else ids)
@@ -254,7 +272,7 @@ def _chunks(body, prompt, steps, number, is_aborted=False):
         if step.kind == "arguments":
             call = {"index": 0, "function": {"arguments": step.text}}
             if not has_call:
-                call |= {"id": "call-1", "type": "function", "function": {"name": "open"}}
+                call |= {"id": "call-1", "type": "function", "function": {"name": tool_name(body)}}
             delta, has_call = {"content": None, "tool_calls": [call]}, True
         if not (delta or has_ids or step.finish):
             continue
@@ -304,7 +322,7 @@ def _message(body, prompt, steps, number, is_aborted=False):
             "content": ({"type": "text", "text": ""}, "text_delta", "text"),
             "reasoning": ({"type": "thinking", "thinking": ""}, "thinking_delta", "thinking"),
             "arguments": (
-                {"type": "tool_use", "id": "call-1", "name": "open", "input": {}},
+                {"type": "tool_use", "id": "call-1", "name": tool_name(body), "input": {}},
                 *("input_json_delta", "partial_json"),
             ),
         }[kind]
@@ -339,9 +357,14 @@ def _response(body, prompt, steps, number, is_aborted=False):
         text, at = "".join(pieces), {"output_index": index, "item_id": f"item_{number}_{index}"}
         item = {"id": at["item_id"], "status": "in_progress"}
         if kind == "arguments":
-            item |= {"type": "function_call", "call_id": "call-1", "name": "open", "arguments": ""}
+            item |= {
+                "type": "function_call",
+                "call_id": "call-1",
+                "name": tool_name(body),
+                "arguments": "",
+            }
             name, parts, done = "function_call_arguments", [], {"arguments": text}
-            closing = [{"type": f"response.{name}.done", **at, **done, "name": "open"}]
+            closing = [{"type": f"response.{name}.done", **at, **done, "name": tool_name(body)}]
         else:
             name = "output_text" if kind == "content" else "reasoning_text"
             item |= {"type": "message", "role": "assistant", "content": []}

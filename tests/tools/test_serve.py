@@ -159,3 +159,11 @@ async def test_a_log_that_nobody_reads_costs_lines_and_nothing_else(lab, tmp_pat
         proxy.process.terminate()
         assert await proxy.process.wait() == 0
         assert b" request id=" in log.read1()
+
+
+async def test_during_a_drain_a_streams_head_says_that_its_connection_will_close(lab):
+    proxy = await lab.process([await lab.backend()])
+    proxy.process.terminate()
+    await gives(503, lambda: proxy.get("/ready"))
+    response = await proxy.post(chat(stream=True))
+    assert (response.body, response.headers.get("Connection")) == (TOKEN + DONE, "close")

@@ -102,3 +102,15 @@ async def test_health_fails_while_the_scheduler_is_frozen(lab, hasty):
     proxy.process.send_signal(signal.SIGCONT)
     await until(lambda: health_is(200))
     assert ((await proxy.post()).status, children(proxy.process.pid)) == (200, workers)
+
+
+async def test_together_the_workers_buffer_no_more_than_the_limit(lab):
+    backend, size = await lab.backend(behave=hold), 1 << 20
+    proxy = await lab.process([backend], workers=4, max_body_size=size, max_buffer_size=2 * size)
+    calls = []
+    for sent in range(1, 25):  # Each on a connection of its own, so that they reach every worker.
+        calls.append(proxy.begin(chat("a" * (size - 100)), headers={"x-tenant-id": str(sent)}))
+        await until(lambda n=sent: len(backend.requests) + sum(c.done() for c in calls) == n)
+    assert len(backend.requests) == 2
+    for call in calls:
+        call.cancel()
