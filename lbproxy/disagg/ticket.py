@@ -121,10 +121,7 @@ class SplitTicket(LocalTicket):
         lease, prompt = super()._lease(reservation, needs), needs.prompt
         if needs.resumes or not prompt.blocks:
             return lease
-        is_late = (
-            reservation.granted_at - self._kept_at > MAX_TRANSFER_AGE / 2
-        )  # Connecting takes time.
-        if self._kept and (is_late or reservation.backend.is_prefiller):
+        if self._kept and not self._may_still_pull(self._kept.source, reservation):
             self._legs_left = 0
             self._pins.lapse(self._let_go(Verdict.UNAVAILABLE))
         if reservation.backend.is_prefiller:
@@ -143,6 +140,12 @@ class SplitTicket(LocalTicket):
         if lease.splits:
             self._offered = self._leases[lease.number][:2]
         return lease
+
+    def _may_still_pull(self, source: Member, decoder: Reservation) -> bool:
+        """Whether the handle is fit for this further attempt. A pause may change the weights."""
+        is_late = decoder.granted_at - self._kept_at > MAX_TRANSFER_AGE / 2  # Half is to connect.
+        was_paused = source.admin_paused or source.woke_since(self._kept_at)
+        return not (is_late or was_paused or decoder.backend.is_prefiller)
 
     def _served(self, member: Member, needs: Needs) -> None:
         super()._served(member, needs)

@@ -69,11 +69,13 @@ class FleetCommands:
         reached = [member for member in members if member.endpoint.url in urls]
         if command.kind == "abort":
             for member in reached:
-                member.aborted_at = self._time()
                 self._fleet.abandon(member, Scope.ABORTED, command.answer_ids)
         elif command.kind == "forget":
             for member in reached:
                 self._fleet.scheduler_of(member).index.forget(member.backend)
+                if self._fleet.has_roles and member.admin_paused:
+                    # The weights may change, and a transfer would bring blocks of the old ones.
+                    self._fleet.abandon(member, Scope.TRANSFERS)
         elif key not in self.kept or self.kept[key].at < command.at:
             self._keep(key, command)
             # As one change, or the first server to return would get every request that waits.

@@ -46,7 +46,6 @@ class Member:
         self.recomputing = 0
         """After a control call: how many reports in a row must still show tokens."""
         self.models_asked_at = self.pause_asked_at = 0.0  # Of the answers that are in use.
-        self.aborted_at = -1.0  # When an admin last had it abort requests.
         self.legs = 0  # Prompts that it is prefilling for decode servers.
         self.leases = 0  # Prefilled prompts whose KV blocks may still be pinned on it.
         self.ease = 1.0  # The share of its weight that it has reached since it joined.

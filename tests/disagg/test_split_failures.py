@@ -196,7 +196,7 @@ async def test_a_paused_decoder_does_not_keep_a_handle_until_it_expires(lab, pai
     await until(lambda: len(decoder.requests) == 2)
     plain, split = sorted(decoder.requests, key=lambda request: bool(handle_of(request)))
     decoder.behave = pair.prefillers[0].behave = answer
-    await proxy.post(b"", "/admin/fleet/pause?mode=keep", headers={"x-api-key": "k"})
+    await proxy.post(b"", "/admin/fleet/pause?mode=keep&clear_cache=0", headers={"x-api-key": "k"})
     await split.closed.wait()
     await proxy.post(b"", "/admin/fleet/resume", headers={"x-api-key": "k"})
     assert not plain.closed.is_set()
@@ -214,6 +214,40 @@ async def test_no_handle_outlasts_a_pause_in_which_the_weights_may_change(lab, p
     pair.prefill(leg)
     assert await served_unsplit(response)
     await proxy.reaches("splits_total", 1, outcome="unavailable")
+
+
+async def test_a_decoder_pulls_no_blocks_from_before_its_cache_was_cleared(lab, pair, monkeypatch):
+    monkeypatch.setattr("lbproxy.disagg.pinned_blocks.ABSENCE_SECONDS", 600)
+    proxy, (decoder,) = await pair.start(lab, admin_key="k"), pair.decoders
+    decoder.behave = hold
+    response = proxy.begin(long_body())
+    (split,) = await until(lambda: decoder.requests)
+    decoder.behave = pair.prefillers[0].behave = answer
+    await proxy.post(b"", "/admin/fleet/pause?mode=keep", headers={"x-api-key": "k"})
+    await until(split.closed.is_set)
+    await proxy.post(b"", "/admin/fleet/resume", headers={"x-api-key": "k"})
+    assert await served_unsplit(response)
+
+
+async def test_a_handle_that_has_waited_out_a_pause_is_not_sent(lab, pair):
+    proxy = await pair.start(
+        lab, decoders=2, health_interval=60, max_backend_inflight=1, admin_key="k"
+    )
+    (prefiller,) = pair.prefillers
+    for backend in (prefiller, *pair.decoders):
+        backend.behave = hold
+    filling, filler = proxy.begin(), await lab.arrival()
+    response, leg = proxy.begin(long_body()), await lab.arrival()
+    reserved = next(decoder for decoder in pair.decoders if decoder is not filler.backend)
+    reserved.stop()
+    await until(lambda: not reserved.connections)
+    pair.prefill(leg)
+    await proxy.reaches("queue_depth", 1)
+    prefiller.behave = filler.backend.behave = answer
+    for route in ("pause?mode=keep", "resume"):
+        await proxy.post(b"", f"/admin/fleet/{route}", headers={"x-api-key": "k"})
+    filler.reply()
+    assert ((await filling).status, await served_unsplit(response)) == (200, True)
 
 
 async def test_a_long_answer_outlives_the_checks_on_its_prefill_backend(lab, pair):
