@@ -7,7 +7,7 @@ from lbproxy.admin.fleet_controller import FleetController
 from lbproxy.admin.pages import Site
 from lbproxy.admin.status.status import Status
 from lbproxy.background import keep_running
-from lbproxy.disagg.ticket import Splits
+from lbproxy.disagg.ticket import TicketFactory
 from lbproxy.dispatch.tickets import Dispatcher
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.fleet.sources.discovery import Discovery
@@ -61,8 +61,8 @@ class LocalCore:
         self.metrics = Metrics(fleet, recorder, self.reloader)
         self.site = Site(fleet, self.metrics, self.status, self.reloader, self._control)
         self._history, self.page = self.status.history, self.site.page
-        self._splits = Splits(self.dispatcher, settings.stall_timeout)
-        self.ticket, self.report = self._splits.ticket, self.dispatcher.report
+        self._tickets = TicketFactory(self.dispatcher, settings.stall_timeout)
+        self.ticket, self.report = self._tickets.ticket, self.dispatcher.report
         self._tasks: list[asyncio.Task[None]] = []
         self._configure(settings)
         self.reloader.listeners.append(self._configure)
@@ -107,7 +107,7 @@ class LocalCore:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._splits.leases.close()
+        self._tickets.pinned_blocks.close()
         await self._discovery.close()
         await self.fleet.close()
         self._recorder.close()

@@ -1,15 +1,18 @@
-"""The blocks that prefill backends keep for decoders, and how each such lease comes to its end.
+"""Counts the KV blocks that prefill backends have pinned for decoders, in `Member.leases`.
 
-    The decoder shows a token, or its whole answer    at once
-    The handle was never sent                         when a decoder has been told to free it
-    Nobody knows what became of it                    after vLLM's own lease time
+vLLM pins a prompt's blocks for a time that it calls a lease, and which a waiting decoder renews.
 
-A decoder waits in silence for a frozen prefill backend. So while one has leases and nothing to
-compute, it is asked for a token now and then, and the stall judge is told that one is due.
+    If                                                 we count the blocks as free
+    the decoder sends a token, or its whole answer     at once
+    the handle was never sent                          once a decoder has been told to free them
+    we do not know what became of the handle           once the lease has run out
+
+A decoder waits in silence for a frozen prefill backend. So while an idle one has pinned blocks, we
+ask it for a token now and then, and tell the stall judge to expect one.
 
 A decoder that is frozen or paused renews no lease, and would wake to read another prompt's blocks.
-So its transfers are given up before their leases can expire. A fleet's pause ends the legs at once,
-or their blocks could be pulled after the weights have changed.
+So its transfers are given up before their leases can expire. An admin's pause ends prefill legs at
+once, or their blocks could be pulled after the weights have changed.
 """
 
 import asyncio
@@ -33,26 +36,28 @@ from lbproxy.upstream.pool import Unreachable
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 30.0  # vLLM's `kv_lease_duration`.
-REST_SECONDS = 60.0
-ABSENCE_SECONDS = 10.0
-HANDSHAKE_SECONDS = 1.0
-_QUIET_SWEEPS = 3
-_REPORTER = -1  # Workers count from 0.
+SKIP_SECONDS = 60.0  # Until a backend that returns no handles is tried again.
+ABSENCE_SECONDS = 10.0  # With a handle's greatest age of 15 s, this is still within one lease.
+HANDSHAKE_SECONDS = 1.0  # For a decoder to connect to a prefill backend that is new to it.
+_QUIET_SWEEPS = 3  # Without a token, before an idle prefill backend is asked for one.
+_REPORTER = -1  # Our number in reports to the stall judge. Workers count from 0.
 
 
 class PinnedBlocks:
+    """Each `begin` is followed by one of `pulled`, `free` and `leave_to_expire`."""
+
     def __init__(self, dispatcher: Dispatcher, stall_timeout: float) -> None:
-        self.resting: set[Backend] = set()
+        self.skipped: set[Backend] = set()
         """Prefill backends that return no handles, and get no legs for now."""
         self._dispatcher, self._fleet, self._loop = dispatcher, dispatcher.fleet, dispatcher.loop
         self._interval = report_interval(stall_timeout / 2)
-        self._awaited: Counter[Member] = Counter()
+        self._awaited: Counter[Member] = Counter()  # Handles that are in use, by prefill backend.
         self._absent_since: dict[Member, float] = {}
         self._without_handle: Counter[Backend] = Counter()
         self._canaries: dict[Member, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._sweeper: asyncio.TimerHandle | None = None
-        self._fleet.change_listeners.append(self._end_held_legs)
+        self._fleet.change_listeners.append(self._end_legs_in_pause)
 
     def begin(self, source: Member) -> None:
         """The backend has returned a handle."""
@@ -65,7 +70,7 @@ class PinnedBlocks:
         self._awaited[source] -= 1
         self._end(source)
 
-    def lapse(self, source: Member) -> None:
+    def leave_to_expire(self, source: Member) -> None:
         self._awaited[source] -= 1
         self._loop.call_later(LEASE_SECONDS, self._end, source)
 
@@ -85,8 +90,8 @@ class PinnedBlocks:
                 source.name,
             )
         if self._without_handle[backend] == STRIKES:
-            self.resting.add(backend)
-            self._loop.call_later(REST_SECONDS, self._end_rest, backend)
+            self.skipped.add(backend)
+            self._loop.call_later(SKIP_SECONDS, self._stop_skipping, backend)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -97,12 +102,12 @@ class PinnedBlocks:
     def _end(self, source: Member) -> None:
         source.leases -= 1
 
-    def _end_held_legs(self, member: Member) -> None:
+    def _end_legs_in_pause(self, member: Member) -> None:
         if member.admin_paused and member.legs:
             self._fleet.abandon(member, Scope.TRANSFERS)
 
-    def _end_rest(self, backend: Backend) -> None:
-        self.resting.discard(backend)
+    def _stop_skipping(self, backend: Backend) -> None:
+        self.skipped.discard(backend)
         del self._without_handle[backend]
 
     async def _free(
@@ -114,7 +119,7 @@ class PinnedBlocks:
         expires = handle.made_at + LEASE_SECONDS
         for decoder in dict.fromkeys(decoders) if self._loop.time() < expires else ():
             try:
-                if await self._tell(decoder, handle, credentials):
+                if await self._send_free_request(decoder, handle, credentials):
                     return self._end(source)
             except Unreachable:
                 continue
@@ -124,7 +129,10 @@ class PinnedBlocks:
         self._loop.call_at(expires, self._end, source)
         return None
 
-    async def _tell(self, decoder: Member, handle: KvTransferParams, credentials: bytes) -> bool:
+    async def _send_free_request(
+        self, decoder: Member, handle: KvTransferParams, credentials: bytes
+    ) -> bool:
+        """Send the handle in a request that vLLM refuses. Return whether it did."""
         notice = {
             "model": "lbproxy frees these blocks",
             "messages": [{"role": "user", "content": "."}],
@@ -143,6 +151,7 @@ class PinnedBlocks:
         return was_refused
 
     async def _wake(self, decoder: Member, credentials: bytes) -> None:
+        """Make an idle decoder take a step."""
         await asyncio.sleep(HANDSHAKE_SECONDS)
         del self._canaries[decoder]
         if not decoder.backend.load:
@@ -156,7 +165,7 @@ class PinnedBlocks:
             activity[source.name] = Activity(oldest_stream=source.last_token)
             is_quiet = self._loop.time() - source.last_token > _QUIET_SWEEPS * self._interval
             if is_quiet and not source.backend.backlog and source not in self._canaries:
-                self._canaries[source] = self._start(self._ask(source))
+                self._canaries[source] = self._start(self._send_canary(source))
         self._dispatcher.report(activity, _REPORTER)
         self._check_decoders()
         self._sweeper = (
@@ -170,7 +179,7 @@ class PinnedBlocks:
             if now - since >= ABSENCE_SECONDS:
                 self._fleet.abandon(member, Scope.TRANSFERS)
 
-    async def _ask(self, source: Member) -> None:
+    async def _send_canary(self, source: Member) -> None:
         if await self._fleet.prober.ask_for_token(source):
             source.last_token = self._loop.time()
         del self._canaries[source]
@@ -183,4 +192,5 @@ class PinnedBlocks:
 
 
 def is_absent(member: Member) -> bool:
+    """Whether it is paused or misses probes, and so may not be renewing its leases."""
     return member.is_paused or member.health.misses > 0

@@ -19,11 +19,11 @@ _AUTHORIZATION = re.compile(rb"(?im)^authorization:.*\n")
 async def prefill(
     backends: Backends, ticket: Ticket, request: UpstreamRequest, transfer: Transfer
 ) -> None:
-    """Leave params in the transfer, if some can be had. The ticket says when to give up.
+    """Try prefill backends until one gives `transfer` its params, or the ticket gives up.
 
-    It has some already if an earlier decoder could not be reached.
+    Does nothing if it still has params, because an earlier decoder could not be reached.
     """
-    # Its answer is a first token, which the stall judge expects of a stream.
+    # The stall judge should expect its answer as soon as a stream's first token.
     needs = replace(request.needs, is_leg=True, prompt=replace(request.needs.prompt, stream=True))
     needs.credentials = backends.credentials or b"".join(_AUTHORIZATION.findall(request.lines))
     with contextlib.suppress(ProxyError, ValueError), request.body.sibling() as body:

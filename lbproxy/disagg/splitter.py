@@ -1,7 +1,7 @@
 """The prefill pool, and the rule for which prompts are worth sending there. See docs/split.md.
 
-A request is always booked on a decoder first, by the usual scheduler and its queue. Its prefill
-leg never waits in the proxy: it is booked at once, or the decoder computes the prompt itself.
+A request always reserves a decoder first, through the usual scheduler and its queue. Its prefill
+leg never waits in the proxy: it gets a backend at once, or the decoder computes the prompt itself.
 """
 
 from bisect import bisect_right
@@ -20,7 +20,9 @@ from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.reservation import Reservation
 from lbproxy.scheduler.scheduler import Scheduler
 
-LEAST_WORTH = 2  # Even an idle decoder may be given streams before its prefill is over.
+# A split may always delay the first token by this many of the prompt's own prefills. Even an idle
+# decoder gains from it, since it may be given streams before such a prefill is over.
+MIN_DELAY_FACTOR = 2
 
 
 class Verdict(StrEnum):
@@ -38,13 +40,16 @@ class Verdict(StrEnum):
 
 
 class Splitter:
+    """Has a scheduler for each pool, and reserves prefill backends. It does no I/O."""
+
     def __init__(self, decoders: Scheduler) -> None:
         self.decoders, self._policy = decoders, decoders.policy
-        # What paces a decoder's prompts would only idle a backend that has nothing else to do.
+        # The prefill budget and delay protect streams, and a prefill backend has none.
         unpaced = replace(self._policy, prefill_budget=None, prefill_delay_factor=0)
         self.prefillers = decoders.sibling(replace(unpaced, max_cache_wait=0, no_backend_wait=0))
         self.outcomes = Counter(dict.fromkeys(Verdict, 0))
-        self._coming: defaultdict[Backend, dict[Reservation, Prompt]] = defaultdict(dict)
+        self._prefilling: defaultdict[Backend, dict[Reservation, Prompt]] = defaultdict(dict)
+        """For each decoder, its requests whose prefill leg is under way."""
 
     def scheduler_of(self, backend: Backend) -> Scheduler:
         return self.prefillers if backend.is_prefiller else self.decoders
@@ -62,63 +67,70 @@ class Splitter:
         return next(chain(reserves, paused), self.decoders)
 
     def is_long(self, prompt: Prompt, decoder: Reservation) -> bool:
-        return self._lacks(prompt, decoder) > self._policy.split_threshold
+        return self._uncached_tokens(prompt, decoder) > self._policy.split_threshold
 
     def book(
         self, prompt: Prompt, decoder: Reservation, barred: Collection[Backend] = ()
     ) -> Reservation | Verdict:
-        """Book a prefill leg if it pays. Call `arrived` once it has ended, well or not."""
+        """Reserve a prefill backend if that pays. Call `arrived` once it has ended, well or not."""
         placer, cap = self.prefillers.placer, self._policy.max_backend_inflight
         fit = [b for b in placer.backend_set.group(prompt.model).members if b not in barred]
-        # Blocks that only wait for their decoder take no turn.
+        # Finished legs, whose blocks only wait for their decoder, do not count against the cap.
         free = [b for b in fit if not cap or b.inflight - b.prefill.decoding < cap]
         if (candidates := placer.candidates(prompt, Group(free), with_room=False)) is None:
             return Verdict.BACKLOG if fit else Verdict.UNAVAILABLE
         backend = _soonest(prompt, candidates)
         there = backend.backlog + prompt.tokens - candidates.cached_tokens(backend)
-        if not self._pays(there, self._lacks(prompt, decoder), decoder):
+        if not self._pays(there, self._uncached_tokens(prompt, decoder), decoder):
             return Verdict.BACKLOG
-        # As a stream, it is pending until its reply and teaches the backend's speed.
+        # As a stream, it counts as backlog until its reply, and we learn the speed from it.
         leg = structs.replace(prompt, stream=True)
         reservation = placer.grant(leg, candidates, Choice(backend, "prefill"))
-        self._coming[decoder.backend][decoder] = prompt
+        self._prefilling[decoder.backend][decoder] = prompt
         self.decoders.placer.skip_prefill(decoder)
         return reservation
 
     def arrived(self, decoder: Reservation, *, prefilled: bool) -> None:
-        coming = self._coming[decoder.backend]
+        """The prefill leg has ended. If it failed, the decoder must compute the prompt itself."""
+        coming = self._prefilling[decoder.backend]
         prompt = coming.pop(decoder)
         if not coming:
-            del self._coming[decoder.backend]
+            del self._prefilling[decoder.backend]
         if not (prefilled or decoder.released):
             self.decoders.placer.restore_prefill(decoder, prompt.stream)
 
-    def _pays(self, there: int, lacks: int, decoder: Reservation) -> bool:
-        """`there` is the tokens that the prefill backend would compute before this first token.
+    def _pays(self, there: int, uncached: int, decoder: Reservation) -> bool:
+        """Whether the split delays the first token by little enough, counted in tokens to prefill.
 
-        Every request on the decoder is spared the prefill. Counting each in full would minimise
-        their summed time, at many times the wait for this one; the root gets nearly all of that.
+        `there` and `here` are what the prefill backend or the decoder would compute before it.
+        A split spares each of the decoder's n other requests this prefill. Allowing a delay of n
+        prefills would minimise their total time, but this request would wait very long. The square
+        root of n gives nearly the same total.
         """
         backend = decoder.backend
-        here = backend.backlog - decoder.pending_tokens + lacks
-        return there - here <= lacks * (LEAST_WORTH + sqrt(backend.load - 1))
+        here = backend.backlog - decoder.pending_tokens + uncached
+        return there - here <= uncached * (MIN_DELAY_FACTOR + sqrt(backend.load - 1))
 
-    def _lacks(self, prompt: Prompt, decoder: Reservation) -> int:
-        """The index credits a decoder with a prompt at once, though its leg may take seconds."""
+    def _uncached_tokens(self, prompt: Prompt, decoder: Reservation) -> int:
+        """The prompt's tokens that the decoder has not cached.
+
+        The prefix index counts a prompt as cached even during its prefill leg. We correct that.
+        """
         cached = decoder.cached_tokens
-        for other, coming in self._coming.get(decoder.backend, {}).items():
-            if other.cached_tokens < cached and _agree_past(prompt, coming, other.cached_tokens):
-                cached = other.cached_tokens
+        for other, coming in self._prefilling.get(decoder.backend, {}).items():
+            if (had := other.cached_tokens) < cached and _share_next_block(prompt, coming, had):
+                cached = had
         return prompt.tokens - cached
 
 
-def _agree_past(one: Prompt, other: Prompt, tokens: int) -> bool:
+def _share_next_block(one: Prompt, other: Prompt, tokens: int) -> bool:
+    """Whether the prompts share the block that follows their first `tokens` tokens."""
     at = bisect_right(one.block_ends, tokens)
     return one.blocks[at : at + 1] == other.blocks[at : at + 1] != []
 
 
 def _soonest(prompt: Prompt, candidates: Candidates) -> Backend:
-    """Ties go to the ring's choice, on which replicas of the proxy agree."""
+    """The one with the fewest tokens to compute. Ties go by the ring, on which replicas agree."""
     owner = next(candidates.ring.walk(prompt.prefix_key or 0, candidates.backends))
 
     def cost(backend: Backend) -> tuple[float, bool]:

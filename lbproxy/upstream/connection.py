@@ -14,7 +14,7 @@ from lbproxy.upstream.outbox import Outbox
 
 MAX_HEAD_BYTES = 64 << 10
 
-_MAX_SHORTCUT_BYTES = 4096
+_MAX_SHORTCUT_BYTES = 4096  # Bounds the table below. A token's event is a few hundred bytes.
 # A chunk's size line, by the length of the whole chunk.
 _SIZE_LINES = {len(b"%x" % n) + n + 4: b"%x\r\n" % n for n in range(1, _MAX_SHORTCUT_BYTES)}
 
@@ -22,6 +22,8 @@ Headers = list[tuple[bytes, bytes]]
 
 
 class Listener(Protocol):
+    """Receives one response."""
+
     def on_head(self, status: int, headers: Headers, fields: dict[bytes, bytes]) -> None:
         """Names are in lower case. `fields` has each name's last value."""
 
@@ -30,10 +32,12 @@ class Listener(Protocol):
     def on_end(self) -> None: ...
 
     def on_break(self, stale: bool) -> None:
-        """`stale`: a reused connection closed unanswered, as one does that has idled out."""
+        """`stale`: a reused connection closed unanswered, so the server may have timed it out."""
 
 
 class Connection(asyncio.Protocol):
+    """Sends one request at a time, and calls `on_idle` when it can take the next."""
+
     __slots__ = (
         "_answered", "_between_chunks", "_bodiless", "_framed", "_head_bytes", "_headers",
         "_listener", "_on_idle", "_outbox", "_parser", "_reused", "idle_since", "shortcut",
@@ -48,9 +52,9 @@ class Connection(asyncio.Protocol):
         self._headers: Headers | None = None  # None outside a head; trailers are dropped.
         self._head_bytes = 0
         self.shortcut: Callable[[bytes], bool] | None = None
-        """Offered each read that is one whole chunk, still framed.
+        """A fast path, called with each read that is exactly one HTTP chunk, size line included.
 
-        Most reads of a stream are. If it takes the chunk, the parser and `on_data` never see it.
+        Most reads of a stream are. If it returns True, the parser and `on_data` never see the read.
         """
         self._between_chunks = self._reused = self._answered = self._bodiless = self._framed = False
 
@@ -111,7 +115,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         if self._listener is None:
-            self.abort()  # Nobody asked: it would be taken for the next request's reply.
+            self.abort()  # A response without a request would pass for the next request's.
         self._answered, self._headers, self._head_bytes = True, [], 0
 
     def on_header(self, name: bytes, value: bytes) -> None:

@@ -4,10 +4,13 @@ import msgspec
 
 
 class Endpoint(msgspec.Struct, frozen=True, gc=False, array_like=True, cache_hash=True):
+    """A server's address, and the data-parallel rank on it, if any."""
+
     host: str
     port: int
     tls: bool = False
     prefix: str = ""
+    """A path that goes before each request's path."""
     server_name: str | None = None
     """The name for the Host header and the certificate, if `host` was resolved from it."""
     rank: int | None = None

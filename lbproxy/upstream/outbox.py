@@ -1,7 +1,7 @@
-"""Sends the messages of one turn of the event loop together, at the start of the next.
+"""Batches socket writes: those of one turn of the event loop go out at the start of the next.
 
-A trip through the kernel's network stack between every two requests keeps evicting the
-interpreter's state from the CPU's caches.
+That saves CPU. A write after each request would run the kernel's network stack in between, and
+push the interpreter's state out of the CPU's caches.
 """
 
 import asyncio
@@ -10,6 +10,8 @@ MAX_MESSAGES = 16  # In a burst, the first requests must not wait for the last t
 
 
 class Outbox:
+    """The writes that wait for the next turn."""
+
     def __init__(self) -> None:
         self._messages: list[tuple[asyncio.Transport, tuple[bytes, bytes | bytearray]]] = []
         self._loop = asyncio.get_running_loop()

@@ -21,7 +21,7 @@ class Unreachable(ConnectionError):
 
 
 class Overrun(Unreachable):
-    """Connecting timed out."""
+    """Connecting timed out, as it does when the server's accept queue is full."""
 
 
 class Exhausted(OSError):
@@ -29,6 +29,8 @@ class Exhausted(OSError):
 
 
 class Page(NamedTuple):
+    """A whole response, from `Pool.fetch`."""
+
     status: int
     body: bytes
 
@@ -82,14 +84,18 @@ class Origin:
 
     def _park(self, connection: Connection) -> None:
         connection.idle_since = self.loop.time()
-        self._pool.origin(self.endpoint).idle.append(connection)  # A sweep may have dropped us.
+        self._pool.origin(self.endpoint).idle.append(
+            connection
+        )  # The pool may have dropped `self`.
 
 
 class Pool:
+    """An `Origin` for each backend in use, and a timer that closes idle connections."""
+
     def __init__(self, connect_timeout: float, private_ca: str | None = None) -> None:
         self.connect_timeout, self.outbox = connect_timeout, Outbox()
         self.make_way: Callable[[], bool] = lambda: False
-        """Frees some descriptors, if it can."""
+        """Called when file descriptors run out. Returns whether it has freed some."""
         self._private_ca = private_ca
         self._tls: ssl.SSLContext | None = None
         self._origins: dict[Endpoint, Origin] = {}
@@ -103,7 +109,7 @@ class Pool:
         return origin
 
     def trust(self, private_ca: str | None) -> None:
-        """From the next connection on."""
+        """Also accept this CA's certificates, from the next connection on."""
         if private_ca != self._private_ca:
             self._private_ca, self._tls = private_ca, None
 
@@ -125,12 +131,16 @@ class Pool:
         *,
         once: bool = False,
     ) -> Page:
-        """GET a page, or POST a JSON body. Raises OSError: TimeoutError if it goes unanswered."""
+        """GET a page, or POST a JSON body. Raises OSError: TimeoutError if it goes unanswered.
+
+        If a reused connection turns out to be stale, the request is sent again. With `once`, it
+        takes a new connection, and so is never repeated.
+        """
         origin = self.origin(endpoint)
         if body is not None:
             header_lines += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
         head = origin.head(b"GET" if body is None else b"POST", path.encode(), header_lines)
-        connection = None if once else origin.reuse()  # Only a stale one makes us send again.
+        connection = None if once else origin.reuse()
         while True:
             connection, reader = connection or await origin.connect(), _PageReader()
             connection.send(head, body or b"", reader)
@@ -167,6 +177,8 @@ class Pool:
 
 
 class _PageReader:
+    """A `Listener` that buffers the whole response."""
+
     def __init__(self) -> None:
         self.page: asyncio.Future[Page | None] = asyncio.get_running_loop().create_future()
         """None if the connection was stale."""
@@ -196,7 +208,7 @@ class _PageReader:
 
 
 def _out_of_descriptors() -> bool:
-    """Name look-ups and multi-address connects hide that cause behind errors of their own."""
+    """Try to open a file, since name look-ups hide this cause behind errors of their own."""
     try:
         with open("/dev/null"):
             return False

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Split from {proof.text}")
     for text in (*faults, *advice(findings, settings)):
         print(f"- {text}")
-    return 0 if usable and all(proof.holds for proof in proofs) else 1
+    return 0 if usable and all(proof.worked for proof in proofs) else 1
 
 
 async def _prove_transfers(findings: list[Finding], settings: Settings) -> list[Proof]:

@@ -23,12 +23,14 @@ _SIDE_CHANNEL = "Can it reach the prefill server's VLLM_NIXL_SIDE_CHANNEL_HOST a
 
 
 class Proof(NamedTuple):
-    holds: bool
+    """The result for one pair of servers, and its line of output."""
+
+    worked: bool
     text: str
 
 
 class _Fault(Exception):
-    pass
+    """Why a transfer failed, in words for the operator."""
 
 
 async def prove_transfers(
@@ -86,10 +88,9 @@ async def _transfer(
         except OSError:
             return EngineStats()
 
-    # No cache may hold it, or there would be nothing to pull.
-    fields = {"prompt": f"{uuid.uuid4()} " * 4, "max_tokens": 2} | (
-        {"model": model} if model else {}
-    )
+    # No cache may have it, or there would be nothing to pull.
+    fields = {"prompt": f"{uuid.uuid4()} " * 4, "max_tokens": 2}
+    fields |= {"model": model} if model else {}
     body, before = msgspec.json.encode(fields), await stats()
     if before.pulled_bytes is None:
         raise _Fault(f"the decoder's metrics lack vllm:nixl_bytes_transferred. {_CONNECTOR}")
