@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from lbproxy.errors import ProxyError
 from lbproxy.fleet.health import Health
 from lbproxy.proxy.upstream_response import UpstreamResponse
 from tests.support.backend import fail
@@ -31,17 +32,18 @@ async def test_each_handle_is_sent_exactly_once(lab, pair, monkeypatch, seed):
     fleet, replies, chores = proxy.core.fleet, proxy.relay.handler._open, set()
     pair.decoders[0].stop()  # For good, though the proxy is told otherwise.
 
-    def note_arrival(answer):
-        arrived.update(re.findall(r'"remote_request_id": "(h\d+)"', b"".join(answer.held).decode()))
-        on_end(answer)
+    def note_arrival(response):
+        on_end(response)
+        body = b"".join(piece.raw for piece in response.parser.released)
+        arrived.update(re.findall(r'"remote_request_id": "(h\d+)"', body.decode()))
 
     monkeypatch.setattr(UpstreamResponse, "on_end", note_arrival)
 
     async def leave(request):
         await turns(random, 9)
         for reply in replies:
-            if [reply.record.request_id] == request.header("x-request-id"):
-                reply.interrupt(499, "left", "The client left.")
+            if [reply.headers["x-request-id"]] == request.header("x-request-id"):
+                reply.interrupt(ProxyError(499, "left", "The client left."))
 
     async def act(request, behaviours):
         await turns(random, 4)
@@ -90,7 +92,7 @@ async def test_each_handle_is_sent_exactly_once(lab, pair, monkeypatch, seed):
     assert arrived == pair.received.keys()
     assert len(pair.pulled) > 20
     assert pair.freed
-    assert not fleet.splitter._coming
+    assert not fleet.splitter._prefilling
     for member in fleet.members.values():
         backend = member.backend
         assert (backend.inflight, backend.load, backend.pending, backend.backlog) == (0, 0, 0, 0)
