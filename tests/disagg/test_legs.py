@@ -38,6 +38,8 @@ async def test_every_api_is_split_streamed_or_not(lab, pair):
             )
             leg = prefiller.requests[-1]
             assert leg.json == body | one | {"stream": False, "kv_transfer_params": ASKS}
+            if stream and api in ("chat", "completions"):
+                body["stream_options"] = {"include_usage": True}
             assert decoder.requests[-1].json == body | {"kv_transfer_params": leg.handle}
     assert response.body == recorded("responses_stream.http")
     assert (len(pair.pulled), pair.pinned) == (8, {})
