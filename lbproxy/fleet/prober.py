@@ -142,15 +142,17 @@ class Prober:
         return page is not None and _AWAKE.search(page.body) is not None
 
     def _learn(self, member: Member, earlier: EngineStats, stats: EngineStats) -> None:
-        """Give the scheduler the prefill speed and the cache hits between two scrapes."""
+        """Give the scheduler the prefill speed, queue and cache hits that two scrapes show."""
         tokens = (stats.prefill_tokens or 0) - (earlier.prefill_tokens or 0)
         seconds = (stats.prefill_seconds or 0) - (earlier.prefill_seconds or 0)
         # vLLM books a transfer as a prefill of almost no time, and a failed one as many minutes.
         transfers = {(each.pulled_bytes, each.failed_transfers) for each in (earlier, stats)}
         if tokens > 0 and seconds > 0 and len(transfers) == 1:
             member.backend.prefill.learn(tokens, seconds)
+        scheduler = self._scheduler_of(member.backend)
+        scheduler.read_queue(member.backend, stats.running or 0, stats.waiting or 0)
         if reading := stats.reading_since(earlier):
-            self._scheduler_of(member.backend).read_cache(member.backend, reading)
+            scheduler.read_cache(member.backend, reading)
 
     async def _look_for_restart(self, member: Member, timeout: float) -> None:
         """Forget its cache if it has restarted. Without metrics, a long outage counts as that."""

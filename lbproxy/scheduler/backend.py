@@ -27,6 +27,7 @@ class Backend:
     """
 
     __slots__ = (
+        "answered",
         "backlog",
         "cache",
         "easing",
@@ -41,7 +42,9 @@ class Backend:
         "pending",
         "prefill",
         "presumed",
+        "sequences",
         "standing",
+        "unanswered",
         "weight",
     )  # fmt: skip
 
@@ -56,6 +59,9 @@ class Backend:
 
         self.inflight = 0  # This replica's part of `load`.
         self.pending = 0  # This replica's part of `backlog`.
+        self.sequences = 0  # That vLLM makes of those `inflight`.
+        self.unanswered = 0  # Those `inflight` that have shown no output yet.
+        self.answered = 0  # All that have ever ceased to be `unanswered`.
         self.last_chosen = 0
         self.prefill = PrefillState()
 

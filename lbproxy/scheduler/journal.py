@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from lbproxy.scheduler.backend import Backend
-from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.prompt import Prompt, TurnKind
 from lbproxy.scheduler.queue.fair_queue import Waiter
 from lbproxy.scheduler.reservation import Reservation
 
@@ -32,6 +32,7 @@ class Placement(msgspec.Struct, array_like=True, gc=False):
     priority: int
     tenant: str
     affinity: int | None
+    turn: TurnKind
 
 
 class End(msgspec.Struct, array_like=True, gc=False):
@@ -60,7 +61,7 @@ class Journal:
             about = (prompt.model, _clamp(prompt.priority), prompt.tenant, prompt.affinity)
             name, ends = backend.name if backend else "", prompt.block_ends
             self._placements.append(
-                Placement(name, prompt.tokens, prompt.blocks, ends, number, *about)
+                Placement(name, prompt.tokens, prompt.blocks, ends, number, *about, prompt.turn)
             )
         self._on_news()
 

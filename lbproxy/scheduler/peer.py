@@ -32,7 +32,7 @@ class Peer:
 
     def _begin(self, news: Placement) -> None:
         prompt = Prompt(news.model, news.tokens, news.blocks, news.block_ends, None, news.affinity)
-        prompt.priority, prompt.tenant = news.priority, news.tenant
+        prompt.priority, prompt.tenant, prompt.turn = news.priority, news.tenant, news.turn
         self._end(news.number, served=True)
         if not news.backend:
             self._open[news.number] = self._scheduler.admission.enqueue_remote(prompt)

@@ -1,10 +1,27 @@
 """What the scheduler knows about a request."""
 
+from enum import IntEnum
+
 import msgspec
 
 from lbproxy.vllm.outline import Outline
 
 DEFAULT_TENANT = "default"
+
+
+class TurnKind(IntEnum):
+    """What a request ends in, as far as its body shows."""
+
+    OTHER = 0
+    """No conversation, or one that ends in the model's own words."""
+    TOOL = 1
+    """A tool's result."""
+    TYPED = 2
+    """A user's text, in a conversation that has tools."""
+    OPENING = 3
+    """A user's text, with no tools and no answer before it."""
+    REPLY = 4
+    """A user's text after an answer, with no tools. Some agents send their commands' output so."""
 
 
 class Prompt(msgspec.Struct, gc=False, array_like=True):
@@ -27,3 +44,10 @@ class Prompt(msgspec.Struct, gc=False, array_like=True):
     body_bytes: int = 0
     outline: Outline | None = None
     """For explaining a cache miss; None if the prompt is tiny. Placement does not read it."""
+    turn: TurnKind = TurnKind.OTHER
+    sequences: int = 1
+    """How many vLLM makes of it: `n` for each of its prompts."""
+
+    @property
+    def ends_in_user_text(self) -> bool:
+        return self.turn >= TurnKind.TYPED

@@ -22,6 +22,7 @@ class Reservation:
         "estimate",
         "first_choice",
         "granted_at",
+        "is_answered",
         "pending_tokens",
         "prefilled",
         "reason",
@@ -50,7 +51,7 @@ class Reservation:
         """Set to False before the release if the backend refused the prompt, or never got it."""
         self.ended_in_tool_call: bool | None = None
         """Set before the release, from the answer's finish reason. None if that is unknown."""
-        self.released = False
+        self.is_answered = self.released = False
         self._end_prefill, self._release = end_prefill, release
 
     def first_token(self) -> None:

@@ -1,9 +1,10 @@
 """The scheduler's entrance: grants a reservation now, or has the request wait for one.
 
-A request may wait for two things, in this order:
+A request may wait for three things, in this order:
 
 1. Room for its conversation in a cache: `admission/admission.py`.
 2. A backend that is up and under the operator's limits: `queue/placement_queue.py`.
+3. That backend being about to start it: `queue/backpressure.py`.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from lbproxy.scheduler.placement.candidates import Candidates, Choice, Strategy
 from lbproxy.scheduler.placement.placer import Placer
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.queue.backpressure import Backpressure
 from lbproxy.scheduler.queue.fair_queue import Reach, Waiter
 from lbproxy.scheduler.queue.order import FirstCome, QueueOrder
 from lbproxy.scheduler.queue.placement_queue import PlacementQueue
@@ -38,15 +40,13 @@ class Scheduler:
         tenant_weights: Mapping[str, float] | None = None,
     ) -> None:
         self.policy, self._weights = policy, tenant_weights
-        self.placer = Placer(policy, strategy, clock, self._serve_queue)
+        self.placer = Placer(policy, strategy, clock, self._on_room)
         self.backend_set, self.index = self.placer.backend_set, self.placer.index
         self._clock, self._order = clock, order or FirstCome()
-        self.admission = Admission(
-            policy, self.placer, clock, self._order, tenant_weights or {}, self._send_admitted
-        )
-        self._unplaced = PlacementQueue(
-            policy, self.placer, clock, self._order, tenant_weights or {}, self._send_dequeued
-        )
+        shared = (policy, self.placer, clock, self._order, tenant_weights or {})
+        self.backpressure = Backpressure(*shared, self._recall)
+        self.admission = Admission(*shared, self._send_admitted, self.backpressure.waiting_for)
+        self._unplaced = PlacementQueue(*shared, self._send_dequeued)
         self.queue, self.refusals = self._unplaced.queue, self._unplaced.refusals
         self.peers: int | None = None  # The replicas that report their load, if any could.
 
@@ -64,6 +64,8 @@ class Scheduler:
         self.backend_set.remove(backends)
         self.refusals.note_removal()
         self.admission.overflowing.difference_update(backends)
+        for backend in backends:
+            self.backpressure.close(backend, self._move)
         self.refresh()
 
     def refresh(self) -> None:
@@ -73,7 +75,15 @@ class Scheduler:
         self.index.resize(backends)
         self.refusals.note_standings()
         self.placer.first_tokens.fleet_size = len(backends) or 1
-        self._serve_queue()
+        if not self._unplaced.is_serving:
+            for backend in [b for b in self.backpressure.windows if b.standing is not Standing.FIT]:
+                self.backpressure.close(backend, self._move)
+        self._unplaced.serve()
+
+    def reweigh(self) -> None:
+        """Call after changing the tenants' weights."""
+        for queue in (self.admission.queue, self.queue, self.backpressure.queue):
+            queue.reweigh()
 
     @contextlib.contextmanager
     def one_change(self) -> Iterator[None]:
@@ -93,12 +103,23 @@ class Scheduler:
             backend.pending + tokens - backend.backlog,
         )
 
+    def read_queue(self, backend: Backend, running: float, waiting: float) -> None:
+        """Learn from the sequences that a backend reports. Call it before `read_cache`."""
+        sent = backend.load - self.backpressure.waiting_for(backend)
+        backend.cache.compare_requests(sent, _as_requests(backend, running + waiting))
+        if backend.standing is Standing.FIT:
+            self.backpressure.read(backend, running, waiting)
+        else:
+            self.backpressure.close(backend, self._move)
+
     def read_cache(self, backend: Backend, reading: Reading) -> None:
-        """Learn from what a backend has counted since the last reading."""
+        """Learn from the hits that a backend has counted since the last reading."""
         working_set, token_seconds = self.placer.working_set, backend.prefill.token_seconds()
         working_set.expire()
+        reading = reading._replace(waiting=_as_requests(backend, reading.waiting))
+        queued = self._unplaced.is_wanted(backend) or self.backpressure.waiting_for(backend) > 0
         now = self._clock.time()
-        backend.cache.read(reading, now, backend.load, token_seconds, working_set.mean_pause)
+        backend.cache.read(reading, now, token_seconds, working_set.pauses.mean, queued)
         self.admission.review(backend)
 
     def place(
@@ -123,17 +144,9 @@ class Scheduler:
         is_new = not admitted and only is None
         if self.admission.overflowing and is_new and self._waits_for_cache(prompt, group):
             return None
-        can_wait = self.queue.has_room(prompt)
-        # Others were first, if only for another model of the same backends. But a queue that
-        # other models have filled must not keep this request from a free backend.
-        if self._unplaced.has_ready and (
-            can_wait or Reach.of(prompt, tried, only) in self.queue.lines
-        ):
+        if self.backpressure.windows and self.backpressure.governs(group):
             return None
-        if (candidates := placer.candidates(prompt, group)) is None:
-            return None
-        some_are_full = len(candidates.backends) < len(group.members)
-        if can_wait and some_are_full and self._unplaced.cache_gain(candidates, group.members):
+        if (candidates := self._free_now(prompt, group, tried, only)) is None:
             return None
         return placer.grant(prompt, candidates, self._choose(prompt, candidates, only))
 
@@ -160,10 +173,17 @@ class Scheduler:
         admitted: bool = False,
     ) -> Waiter:
         """Queue a request. `deliver` is called once, perhaps at once, unless it is cancelled."""
-        waiter, admission = Waiter(prompt, deliver, self._clock.time()), self.admission
+        waiter, admission = Waiter(prompt, deliver, self._clock.time(), tried, only), self.admission
         group = self.placer.eligible(prompt.model, tried, only)
+        waiter.is_typed, waiter.is_admitted = admission.is_typed(prompt), admitted
+        if admission.overflowing and admission.was_cut(prompt, group):
+            waiter.is_admitted = True
         if not admitted and only is None and self._waits_for_cache(prompt, group):
             admission.enqueue(waiter, tried)
+            return waiter
+        free = self.backpressure.governs(group) and self._free_now(prompt, group, tried, only)
+        if free:
+            self._send_dequeued(waiter, free, only)
             return waiter
         # Those that wait for a cache and those that wait for a backend share the limits.
         while not self.queue.has_room(prompt, beside=admission.queue) and admission.admit_first():
@@ -174,6 +194,8 @@ class Scheduler:
     def cancel(self, waiter: Waiter) -> None:
         if waiter in self.admission.waiters:
             self.admission.remove(waiter, served=False)
+        elif waiter in self.backpressure.waiters:
+            _take_back(self.backpressure.remove(waiter, served=False))
         elif waiter.lane is not None:
             self._unplaced.cancel(waiter)
 
@@ -210,6 +232,28 @@ class Scheduler:
             raise self.refusals.queue_full(self.queue.oldest())
         return True
 
+    def _free_now(
+        self,
+        prompt: Prompt,
+        group: Group,
+        tried: Collection[Backend],
+        only: Collection[Backend] | None,
+    ) -> Candidates | None:
+        """The backends that may be given the request now, or None if it has to queue for one."""
+        can_wait = self.queue.has_room(prompt)
+        # Others were first, if only for another model of the same backends. But a queue that
+        # other models have filled must not keep this request from a free backend.
+        if self._unplaced.has_ready and (
+            can_wait or Reach.of(prompt, tried, only) in self.queue.lines
+        ):
+            return None
+        if (candidates := self.placer.candidates(prompt, group)) is None:
+            return None
+        some_are_full = len(candidates.backends) < len(group.members)
+        if can_wait and some_are_full and self._unplaced.cache_gain(candidates, group.members):
+            return None
+        return candidates
+
     def _choose(
         self, prompt: Prompt, candidates: Candidates, only: Collection[Backend] | None
     ) -> Choice:
@@ -227,7 +271,7 @@ class Scheduler:
     def _send_admitted(
         self, waiter: Waiter, barred: Collection[Backend], backend: Backend | None
     ) -> None:
-        prompt = waiter.prompt
+        prompt, waiter.is_admitted = waiter.prompt, True
         group = self.placer.eligible(prompt.model, barred, None)
         candidates = None if self._unplaced.has_ready else self.placer.candidates(prompt, group)
         if candidates is None:
@@ -242,13 +286,51 @@ class Scheduler:
     ) -> None:
         self._grant(waiter, candidates, self._choose(waiter.prompt, candidates, only))
 
-    def _serve_queue(self) -> None:
+    def _on_room(self, backend: Backend) -> None:
+        if self.backpressure.windows:
+            self.backpressure.send(backend)
         if self.queue.count:
             self._unplaced.serve()
 
     def _grant(self, waiter: Waiter, candidates: Candidates, choice: Choice) -> None:
-        reservation = self.placer.grant(waiter.prompt, candidates, choice)
-        reservation.waited = reservation.granted_at - waiter.since
+        reservation = self.placer.grant(waiter.prompt, candidates, choice, is_sent=False)
         if self._unplaced.is_serving:
             self.placer.batch.add(reservation.backend)
-        waiter.deliver(reservation)
+        is_short = self.placer.working_set.is_short(waiter.prompt.tokens)
+        ahead = waiter.is_typed or waiter.is_admitted or is_short
+        self.backpressure.add(waiter, reservation, ahead=ahead)
+
+    def _recall(self, waiter: Waiter, reservation: Reservation) -> bool:
+        """Send a request back to the cache queue if, as its turn comes, it has to make room."""
+        residency = reservation.entry and reservation.entry.residency
+        if not residency or waiter.only is not None:
+            return False
+        has_room = self.admission.queue.has_room(waiter.prompt, beside=self.queue)
+        if not (has_room and self.admission.must_leave(waiter, residency)):
+            return False
+        _take_back(reservation)
+        self.admission.enqueue(waiter, waiter.tried)
+        return True
+
+    def _move(self, waiter: Waiter, reservation: Reservation) -> bool:
+        """Find another way for a request whose backend is no longer fit, if that risks no 503."""
+        prompt, tried, only = waiter.prompt, {*waiter.tried, reservation.backend}, waiter.only
+        group = self.placer.eligible(prompt.model, tried, only)
+        is_paused = self._unplaced.is_paused(prompt.model, only) and self.queue.has_room(prompt)
+        if not (is_paused or self.placer.candidates(prompt, group)):
+            return False
+        _take_back(reservation)
+        if candidates := self.placer.candidates(prompt, group):
+            self._send_dequeued(waiter, candidates, only)
+        else:
+            self._unplaced.add(waiter, waiter.tried, only)
+        return True
+
+
+def _take_back(reservation: Reservation) -> None:
+    reservation.prefilled = False
+    reservation.release()
+
+
+def _as_requests(backend: Backend, sequences: float) -> float:
+    return sequences * backend.inflight / backend.sequences if backend.sequences else sequences

@@ -66,12 +66,15 @@ class EngineStats:
         external = (self.external_hits or 0) - (earlier.external_hits or 0)
         # What it pulled from a prefill backend counts as an external hit, and is a miss to us.
         if self.pulled_tokens is not None:
-            found += max(0, external - (self.pulled_tokens - (earlier.pulled_tokens or 0)))
-        elif not self.pulled_bytes:
-            found += external
+            offloaded = max(0, external - (self.pulled_tokens - (earlier.pulled_tokens or 0)))
+        else:
+            offloaded = 0 if self.pulled_bytes else external
+        found += offloaded
         if queried < 0 or found < 0 or self.prefix_caching is False:
             return None
-        return Reading(queried, min(found, queried), self.running or 0, self.waiting or 0)
+        return Reading(
+            queried, min(found, queried), self.running or 0, self.waiting or 0, offloaded
+        )
 
     def restarted_since(self, earlier: "EngineStats") -> bool:
         if self.started_at and earlier.started_at and abs(self.started_at - earlier.started_at) > 1:

@@ -16,6 +16,7 @@ from xxhash import xxh3_64_intdigest as xxh3
 
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.vllm.outline import TINY_TOKENS, Layout, outline
+from lbproxy.vllm.turns import kind_of_turn
 
 BYTES_PER_TOKEN = 4  # The usual rule of thumb for English text and code.
 BLOCK_CHARS = 1024
@@ -68,11 +69,20 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
             return prompt
         if chain.blocks:
             prompt.blocks, prompt.block_ends = chain.blocks, chain.ends
-            prompt.tokens = chain.tokens
+            prompt.tokens, prompt.turn = chain.tokens, kind_of_turn(fields)
+            if "n" in fields or "messages" not in fields:
+                prompt.sequences = _count_sequences(fields)
             prompt.prefix_key = chain.blocks[-1] if chain.key is None else chain.key
             if chain.tokens > TINY_TOKENS:
                 prompt.outline = outline(fields, chain.messages, chain.layout())
     return prompt
+
+
+def _count_sequences(fields: dict[str, Any]) -> int:
+    """A list of texts, or of lists of token ids, is that many prompts. Each gets `n` answers."""
+    each, given = fields.get("n"), fields.get("prompt") or fields.get("input")
+    prompts = len(given) if type(given) is list and given and type(given[0]) in (str, list) else 1
+    return prompts * each if type(each) is int and 0 < each < 2**16 else prompts
 
 
 def hash_text(text: str, seed: int = 0) -> int:

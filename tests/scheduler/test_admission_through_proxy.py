@@ -135,3 +135,4 @@ def test_an_offload_tier_gives_its_size_and_its_hits_count():
     earlier, later = page(100, 10, 5, None), page(1100, 110, 805, 20_000)
     assert (earlier.capacity, later.capacity) == (5000, 20_000)
     assert later.reading_since(earlier)[:2] == (1000, 900)
+    assert later.reading_since(earlier).offloaded == later.external_hits - earlier.external_hits > 0

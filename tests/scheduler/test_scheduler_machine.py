@@ -35,9 +35,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         placer = self.scheduler.placer
         grant = placer.grant
 
-        def checked_grant(prompt, candidates, choice):
+        def checked_grant(prompt, candidates, choice, **options):
             self.check_choice(prompt, candidates, choice.backend)
-            return grant(prompt, candidates, choice)
+            return grant(prompt, candidates, choice, **options)
 
         placer.grant = checked_grant
 

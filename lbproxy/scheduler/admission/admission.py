@@ -5,9 +5,9 @@ Nothing here acts until a cache overflows. Then:
 - A resident, whose conversation is in a backend's working set, goes there at once. So does a
   short prompt, anywhere, and the retry of a turn that was cut when its backend died.
 - Any other request needs room in a working set, and waits for it in the cache queue. Only a
-  backend with nothing to do takes it without.
-- A resident gives up its place, between two turns, if the cache is overfull or if the place is
-  claimed: by a better priority, or by a request that has waited long enough.
+  backend with nothing to do takes it without. A turn that a person typed goes first.
+- A resident gives up its place, before a turn, if the cache is overfull or if the place is
+  claimed: by a better priority, by a typed turn, or by a request that has waited long enough.
 """
 
 import heapq
@@ -18,21 +18,21 @@ from math import inf, sqrt
 from statistics import fmean
 from typing import NamedTuple
 
-from lbproxy.scheduler.admission.cache import FILL
 from lbproxy.scheduler.admission.room import Claim, Room, tokens_needed
 from lbproxy.scheduler.backend import Backend, Group
 from lbproxy.scheduler.clock import Clock, Timer
 from lbproxy.scheduler.placement.candidates import Candidates, Choice
-from lbproxy.scheduler.placement.index import Match
+from lbproxy.scheduler.placement.index import Residency
 from lbproxy.scheduler.placement.placer import Placer
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.queue.fair_queue import ModelQueue, Queue, Reach, Waiter
-from lbproxy.scheduler.queue.order import QueueOrder
+from lbproxy.scheduler.queue.order import FirstCome, QueueOrder, ShortestFirst
 
-PATIENCE = 4  # In times to prefill a whole cache, when as many tokens wait as fit the caches.
-MIN_TURNS = 4  # That a resident gets for its prefill, before an equal may claim its place.
-OVERFULL_FOR_THE_URGENT = 1.1  # Until then, residents of a worse priority are left to make room.
+# In times to prefill a whole cache, when as many tokens wait as fit the caches. Swaps then take a
+# fifth of the backends' time.
+PATIENCE = 5
+LONGEST_PATIENCE = 0.75  # Of `MAX_CACHE_WAIT`. The rest is the time that it takes to make room.
 # How often the queue is looked at. A slower look leaves room unused; a faster one only costs CPU.
 LOOKS_PER_PAUSE = 16
 MIN_LOOK_SECONDS, MAX_LOOK_SECONDS = 0.01, 1.0
@@ -77,6 +77,7 @@ class Admission:
         order: QueueOrder,
         tenant_weights: Mapping[str, float],
         send: Send,
+        waiting_for: Callable[[Backend], int],
     ) -> None:
         self.queue = Queue(policy.max_queue, policy.max_cache_wait_bytes, tenant_weights)
         """Has a line for each set of backends, whatever the model."""
@@ -86,10 +87,11 @@ class Admission:
         """Once it is cleared, all who wait are sent. Working sets are counted either way."""
         self._policy, self._placer, self._clock, self._order = policy, placer, clock, order
         self._working_set, self._send = placer.working_set, send
+        self._waiting_for = waiting_for  # The requests that `Backpressure` keeps for a backend.
         self._waiting_tokens: defaultdict[Reach, int] = defaultdict(int)
         self._room = Room(placer.working_set)
         self._first_asked: OrderedDict[tuple[str, int], float] = OrderedDict()
-        self._entering: dict[Reach, Waiter] = {}  # Admitted, but in the queue for a free backend.
+        self._entering: dict[Reach, Waiter] = {}  # Admitted, but still waiting for its backend.
         self._timer: Timer | None = None
 
     def review(self, backend: Backend) -> None:
@@ -97,25 +99,55 @@ class Admission:
         backend.cache.overflows &= self.enabled
         (self.overflowing.add if backend.cache.overflows else self.overflowing.discard)(backend)
 
+    def is_typed(self, prompt: Prompt) -> bool:
+        """Whether it goes ahead of tools' turns. A user's own queue order decides that itself."""
+        if not prompt.ends_in_user_text or not isinstance(self._order, FirstCome | ShortestFirst):
+            return False
+        before = self._working_set.previous(self._placer.index.match(prompt))
+        return self._working_set.pauses.is_typed(prompt, before)
+
     def governs(self, group: Group) -> bool:
         return self.enabled and not group.members.keys().isdisjoint(self.overflowing)
 
     def why_wait(self, prompt: Prompt, group: Group) -> str | None:
         """Why a new request has to wait, if it has to. Changes nothing."""
-        if not self._concerns(prompt, group):
+        if not self._concerns(prompt, group) or self.was_cut(prompt, group):
             return None
         self._working_set.expire()
-        match = self._placer.index.match(prompt)
+        match, is_typed = self._placer.index.match(prompt), self.is_typed(prompt)
         if home := self._room.home(prompt, match, group.members):
-            return self._reason_to_yield(prompt, match, home) if home.load else None
-        if self._was_cut(match, group):
-            return None
+            if not home.load or self._waiting_for(home):  # Then `must_leave` decides, later.
+                return None
+            before, growth = self._working_set.previous(match), tokens_needed(prompt, match, home)
+            return self._reason_to_leave(
+                prompt, home, growth, before.turns if before else 0, is_typed
+            )
         if any(_overlaps(reach, group) for reach in self.queue.lines):
             return "other conversations are waiting for room in a cache"
-        backend = self._room.best_place(prompt, match, group.members)
-        if self._room.fits(prompt, match, backend) or not backend.load:
+        backend = self._room.best_place(prompt, match, group.members, is_typed)
+        if self._room.fits(prompt, match, backend, is_typed) or not backend.load:
             return None
         return "no cache has room for its conversation"
+
+    def was_cut(self, prompt: Prompt, group: Group) -> bool:
+        """Whether its conversation's last answer broke off, on a backend that is now out."""
+        before = self._working_set.previous(self._placer.index.match(prompt))
+        if before is None or before.ended_in_tool_call is not None:
+            return False
+        return before.backend not in group.members
+
+    def must_leave(self, waiter: Waiter, residency: Residency) -> bool:
+        """Whether a request that is about to be sent, after a wait for its backend, makes room.
+
+        Of all residents it has waited longest, so its blocks are the next that the cache evicts.
+        """
+        prompt, backend = waiter.prompt, residency.backend
+        if waiter.is_admitted or waiter.is_typed or self._working_set.is_short(prompt.tokens):
+            return False
+        if not (self.enabled and backend in self.overflowing) or backend.load <= 1:
+            return False
+        self._working_set.expire()
+        return self._reason_to_leave(prompt, backend, 0, residency.turns - 1, False) is not None
 
     def choose(self, prompt: Prompt, candidates: Candidates) -> Choice | None:
         """Where an admitted request goes. None leaves it to the strategy."""
@@ -124,13 +156,13 @@ class Admission:
         match, backends = candidates.match, candidates.backends
         if home := self._room.home(prompt, match, backends):
             return Choice(home, "cache") if candidates.within_bound(home) else None
-        return Choice(self._room.best_place(prompt, match, backends), "room")
+        return Choice(self._room.best_place(prompt, match, backends, self.is_typed(prompt)), "room")
 
     def enqueue(self, waiter: Waiter, barred: Collection[Backend] = ()) -> None:
         prompt, working_set = waiter.prompt, self._working_set
         match = self._placer.index.match(prompt)
         if before := working_set.previous(match):
-            working_set.note_return(before)
+            working_set.note_return(prompt, before)
             working_set.dismiss(before)
         # A client that gave up and asks again goes on from where it was.
         now, limit = waiter.since, self._policy.max_cache_wait
@@ -142,19 +174,21 @@ class Admission:
         need = max(1, prompt.tokens - match.live_tokens() + lingering)
         self.waiters[waiter] = _Want(need, barred)
         reach = _reach(self._group_of(waiter))
-        self.queue.add(waiter, reach, self._order.place(prompt, need, waiter.asked_at))
+        self.queue.add(
+            waiter, reach, self._order.place(prompt, need, waiter.asked_at), ahead=waiter.is_typed
+        )
         self._waiting_tokens[reach] += need
         if not waiter.is_remote:
             remaining = max(0.0, waiter.asked_at + limit - now)
             waiter.deadline = self._clock.call_later(remaining, partial(self._admit, waiter))
             if self._placer.journal:
                 self._placer.journal.began(waiter, prompt, None)
-        self._look_soon()
+        self._look_soon(at_once=waiter.is_typed)
 
     def enqueue_remote(self, prompt: Prompt) -> Waiter:
         """Keep a place in the line for another replica's request."""
         waiter = Waiter(prompt, lambda _: None, self._clock.time())
-        waiter.is_remote = True
+        waiter.is_remote, waiter.is_typed = True, self.is_typed(prompt)
         self.enqueue(waiter)
         return waiter
 
@@ -211,33 +245,22 @@ class Admission:
         is_long = bool(prompt.blocks) and not self._working_set.is_short(prompt.tokens)
         return is_long and self.governs(group)
 
-    def _was_cut(self, match: Match, group: Group) -> bool:
-        """Whether its conversation's last answer broke off, on a backend that is now out."""
-        before = self._working_set.previous(match)
-        if before is None or before.ended_in_tool_call is not None:
-            return False
-        return before.backend not in group.members
-
-    def _reason_to_yield(self, prompt: Prompt, match: Match, home: Backend) -> str | None:
-        cache, is_urgent = home.cache, self.queue.has_worse_than(prompt.priority)
-        limit = cache.tokens * (OVERFULL_FOR_THE_URGENT if is_urgent else 1)
-        if cache.working_set + tokens_needed(prompt, match, home) > limit:
-            return "its backend's cache is overfull"
-        before = self._working_set.previous(match)
-        had_turns = before is not None and before.turns >= MIN_TURNS
-        claimed = sum(
-            tokens
-            for tokens, priority, overdue in self._room.claims.get(home, ())
-            if priority < prompt.priority or (priority == prompt.priority and overdue and had_turns)
+    def _reason_to_leave(
+        self, prompt: Prompt, home: Backend, growth: int, turns: int, is_typed: bool
+    ) -> str | None:
+        is_urgent = is_typed or self.queue.has_worse_than(prompt.priority)
+        return self._room.reason_to_leave(
+            home, growth, prompt.priority, turns, is_typed=is_typed, is_urgent=is_urgent
         )
-        if claimed and cache.working_set + claimed > FILL * cache.tokens:
-            return "it is another conversation's turn in the cache"
-        return None
 
-    def _look_soon(self) -> None:
+    def _look_soon(self, *, at_once: bool = False) -> None:
         """The queue is polled: room comes as residencies expire, which is no event."""
-        if self._timer is None and self.waiters:
-            seconds = self._working_set.pause_seconds / LOOKS_PER_PAUSE
+        if at_once:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._clock.call_later(0, self._look)
+        elif self._timer is None and self.waiters:
+            seconds = self._working_set.pauses.residency_seconds / LOOKS_PER_PAUSE
             seconds = min(MAX_LOOK_SECONDS, max(MIN_LOOK_SECONDS, seconds))
             self._timer = self._clock.call_later(seconds, self._look)
 
@@ -279,19 +302,17 @@ class Admission:
                 continue
             prompt, (_, number, roomiest) = waiter.prompt, by_room[0]
             match = self._placer.index.match(prompt)
-            backend = self._room.former_home(prompt, match, group.members)
-            if backend is None and self._room.fits(prompt, match, roomiest):
+            # A typed turn, or one that typed turns would else keep out for ever.
+            is_urgent = not waiter.overtakes_left
+            backend = self._room.former_home(prompt, match, group.members, is_urgent)
+            if backend is None and self._room.fits(prompt, match, roomiest, is_urgent):
                 backend = roomiest
             while backend is None and idle:
                 backend = None if (last := idle.pop()).load else last
             if backend is None or waiter.is_remote:
-                need, overdue = (
-                    tokens_needed(prompt, match, roomiest),
-                    waiter.asked_at < overdue_since,
-                )
-                self._room.claims.setdefault(roomiest, []).append(
-                    Claim(need, prompt.priority, overdue)
-                )
+                overdue = is_urgent or waiter.asked_at < overdue_since
+                claim = Claim(tokens_needed(prompt, match, roomiest), prompt.priority, overdue)
+                self._room.claims.setdefault(roomiest, []).append(claim)
                 in_order = False
             else:
                 self._admit(waiter, backend)
@@ -315,10 +336,12 @@ class Admission:
         throughput. The square root splits it between the two.
         """
         caches = [backend.cache for backend in group.members]
-        excess = self._waiting_tokens[line.reach] / sum(cache.tokens for cache in caches)
-        refills = [c.tokens * seconds for c in caches if (seconds := c.payoff.token_seconds)]
+        # A tier that we have found makes swaps no dearer, so it must not make waits longer.
+        sizes = {cache: min(cache.tokens, cache.given or inf) for cache in caches}
+        excess = self._waiting_tokens[line.reach] / sum(sizes.values())
+        refills = [n * seconds for c, n in sizes.items() if (seconds := c.payoff.token_seconds)]
         patience = PATIENCE * fmean(refills or [0]) * sqrt(excess)
-        return min(patience, self._policy.max_cache_wait / 2)
+        return min(patience, self._policy.max_cache_wait * LONGEST_PATIENCE)
 
 
 def _reach(group: Group) -> Reach:

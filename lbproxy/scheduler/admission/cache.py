@@ -21,6 +21,10 @@ STEP_IF_MEASURED, STEP_IF_GIVEN, STEP_IF_GUESSED, LARGEST_STEP = 0.0002, 0.001, 
 STEP_GROWTH = 1.3
 # A sample's prompt tokens over the size. A smaller sample is mostly noise.
 SMALLEST_SAMPLE, LARGEST_SAMPLE = 0.25, 2
+# An offload tier is taken for this many times the given size at most, until its hits show more.
+# The one measured on H100s (docs/simulator.md) had 3.9. Past it, admission does not wait for
+# misses, which come only after every conversation has been prefilled once.
+LIKELY_TIER = 4
 
 FILL = 0.94  # Of a cache; the rest is for answers, and for conversations to grow into.
 SETTLED = 1.1  # Above this, the backend is still working off what came before admission.
@@ -38,6 +42,8 @@ class Reading(NamedTuple):
     found: float
     running: float
     waiting: float
+    offloaded: float = 0
+    """The part of `found` that came from an offload tier."""
 
 
 class Cache:
@@ -66,6 +72,7 @@ class Cache:
         self.payoff = Payoff()
 
         self._step = STEP_IF_GUESSED
+        self._has_tier = self._has_shrunk = False
         self._ours = self._theirs = self._read_at = 0.0
 
     def resize(self, tokens: int | None) -> None:
@@ -74,24 +81,32 @@ class Cache:
             self._step = STEP_IF_GIVEN if tokens else STEP_IF_GUESSED
 
     def restart(self, new_id: int) -> None:
-        self.id, self.sample = new_id, None
+        self.id, self.sample, self._has_tier = new_id, None, False
+
+    def compare_requests(self, ours: float, theirs: float) -> None:
+        """Take the requests that we know the backend to have, and those that it reports."""
+        self._ours = MEMORY * self._ours + ours + 1
+        self._theirs = MEMORY * self._theirs + theirs
+        self.has_foreign_traffic = self._theirs > FOREIGN_TRAFFIC * self._ours
 
     def read(
-        self, reading: Reading, now: float, load: int, token_seconds: float | None, pause: float
+        self, reading: Reading, now: float, token_seconds: float | None, pause: float, queued: bool
     ) -> None:
-        """Learn from a reading, and from our view: open requests, prefill speed, mean pause."""
+        """Learn from a reading, our own prefill times and the mean pause.
+
+        `queued` says that requests wait for the backend in the proxy.
+        """
         seconds, self._read_at = now - self._read_at, now
         if (sample := self.sample) is None:
             self.sample = HitSample(now)
             return
         sample.count(reading.queried, reading.found, reading.waiting)
+        sample.was_congested |= queued
+        self._has_tier |= reading.offloaded > 0
         self.payoff.time_prefill(
             reading.queried - reading.found, seconds, self.tokens, token_seconds
         )
         self.payoff.count_down(reading.queried / self.tokens)
-        self._ours = MEMORY * self._ours + load + 1
-        self._theirs = MEMORY * self._theirs + reading.running + reading.waiting
-        self.has_foreign_traffic = self._theirs > FOREIGN_TRAFFIC * self._ours
         if self.has_foreign_traffic:
             self.overflows = False
             sample.clear(now)
@@ -108,8 +123,27 @@ class Cache:
         if sample.found is None or self._correct_size(sample, sample.found, may_shrink, is_wanted):
             sample.clear(now)
             self.overflows &= returns
-        if hurts and returns and self.working_set > FILL * self.tokens:
-            self.overflows |= self.payoff.is_likely(self.tokens, pause)
+        is_past_tier = queued and self.working_set > self._largest_likely_size()
+        if (hurts or is_past_tier) and returns and self.working_set > FILL * self.tokens:
+            self._consider_starting(pause)
+
+    def _consider_starting(self, pause: float) -> None:
+        tokens = self.tokens
+        if self._has_unknown_tier and not self.overflows:
+            # From above: too small a size keeps conversations from the depths that would show it.
+            guess = min(self._largest_likely_size(), (1 - LARGEST_CUT) * self.working_set)
+            tokens = max(tokens, round(guess))
+        if self.payoff.is_likely(tokens, pause):
+            self.overflows, self.tokens = True, tokens
+
+    @property
+    def _has_unknown_tier(self) -> bool:
+        return self._has_tier and not self._has_shrunk
+
+    def _largest_likely_size(self) -> float:
+        if self._has_unknown_tier and self.given:
+            return max(LIKELY_TIER * self.given, self.tokens / (1 - LARGEST_CUT))
+        return inf
 
     def _consider_stopping(self, served: float, seconds: float) -> None:
         if not self.wanted or self.payoff.is_backing_off:
@@ -145,7 +179,7 @@ class Cache:
     def _shrink(self, tokens: int) -> None:
         in_use = min(self.tokens, self.working_set)
         self.tokens = min(self.tokens, max(tokens, round((1 - LARGEST_CUT) * in_use)))
-        self._step = STEP_IF_MEASURED
+        self._step, self._has_shrunk = STEP_IF_MEASURED, True
         self.payoff.start_anew()
         if self.tokens < (LEAST_SHARE_OF_GIVEN * self.given if self.given else LEAST_TOKENS):
             self.tokens = self.given or ASSUMED_TOKENS

@@ -46,8 +46,7 @@ class HitSample:
         self._queried = self._found = 0.0
         self._returns: list[Lookup] = []
 
-    def add(self, lookup: Lookup, cache_tokens: int) -> None:
-        self.uncounted.append(lookup)
+    def note_arrival(self, lookup: Lookup, cache_tokens: int) -> None:
         weight = min(0.25, lookup.tokens / cache_tokens)
         self.returning += weight * (lookup.repeated / lookup.tokens - self.returning)
 

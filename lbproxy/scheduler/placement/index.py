@@ -85,18 +85,31 @@ class Residency(msgspec.Struct, eq=False, gc=False):
     ended_at: float | None = None
     ended_in_tool_call: bool | None = None
     """None while it is open, and if its answer had no proper end."""
+    uses_tools: bool = False
+    """Its body declares tools, or has a tool's result."""
+    agent_mark: int = 0
+    """Above 0 while its conversation seems to send commands' output as a user's text."""
+    awaited: int = 0
+    """Next turns that wait for a backend. While there are any, it does not expire."""
     own: int = 0
     """The tokens that it shares with nobody, until a later turn takes them over."""
     stamp: int = 0
     """Where those lie in the backend's `LruStack`, once it has ended."""
     turns: int = 1
     """How many its conversation has had since it became resident."""
+    is_sent: bool = False
+    """It has left the proxy."""
     returned: bool = False
     """Its conversation's next turn has arrived."""
     is_dismissed: bool = False
     """It leaves the working set as soon as it ends."""
     leaving: int = 0
     """The tokens that it gave up before its pause was over."""
+
+    @property
+    def finished_task(self) -> bool:
+        """An agent has answered without a tool call, so a person has to read it and reply."""
+        return self.uses_tools and self.ended_in_tool_call is False
 
 
 class Entry(msgspec.Struct, gc=False):

@@ -22,7 +22,7 @@ class Placer:
     """Grants and releases reservations. `on_room` is called when a backend may have gained room."""
 
     def __init__(
-        self, policy: Policy, strategy: Strategy, clock: Clock, on_room: Callable[[], None]
+        self, policy: Policy, strategy: Strategy, clock: Clock, on_room: Callable[[Backend], None]
     ) -> None:
         self.backend_set, self.index, self.first_tokens = (
             BackendSet(policy.replication),
@@ -73,7 +73,10 @@ class Placer:
             return backend.pending + uncached <= policy.prefill_budget
         return True
 
-    def grant(self, prompt: Prompt, candidates: Candidates, choice: Choice) -> Reservation:
+    def grant(
+        self, prompt: Prompt, candidates: Candidates, choice: Choice, *, is_sent: bool = True
+    ) -> Reservation:
+        """Without `is_sent`, call `note_sent` when the request leaves the proxy."""
         backend = choice.backend
         reservation = Reservation(backend, choice.reason, self._end_prefill, self._release)
         reservation.first_choice, reservation.ring_steps = candidates.first, candidates.steps
@@ -86,7 +89,11 @@ class Placer:
         self._grants += 1
         backend.last_chosen = self._grants
         backend.inflight += 1
-        reservation.entry = self.record(prompt, candidates.match, backend, uncached)
+        backend.unanswered += 1
+        backend.sequences += prompt.sequences
+        reservation.entry = self.record(
+            prompt, candidates.match, backend, uncached, is_sent=is_sent
+        )
         if self.journal:
             self.journal.began(reservation, prompt, backend)
         self._begin_prefill(reservation, uncached, prompt.stream)
@@ -96,7 +103,18 @@ class Placer:
             self.backend_set.invalidate()
         return reservation
 
-    def record(self, prompt: Prompt, match: Match, backend: Backend, uncached: int) -> Entry:
+    def note_sent(self, reservation: Reservation, tokens_behind: int) -> None:
+        """`tokens_behind` are its backend's pending tokens that are still in the proxy."""
+        assert reservation.entry is not None
+        if (now := self._clock.time()) > reservation.granted_at:  # Time its first token from here.
+            ahead = max(reservation.pending_tokens, reservation.backend.pending - tokens_behind)
+            reservation.granted_at, reservation.ahead = now, ahead
+        if reservation.entry.residency:
+            self.working_set.note_sent(reservation.entry.residency)
+
+    def record(
+        self, prompt: Prompt, match: Match, backend: Backend, uncached: int, *, is_sent: bool = True
+    ) -> Entry:
         """Count a placement, of this replica or another, in the index and the working set."""
         known, cache = match.sent_to(backend), backend.cache
         entry = Entry(
@@ -107,16 +125,15 @@ class Placer:
             if cache.sample:
                 cache.sample.add_tiny(prompt.tokens, prompt.tokens - uncached)
             return entry
-        working_set = self.working_set
-        before, lookup = working_set.previous(match), working_set.look_up(prompt, match, backend)
-        runs = self.index.record(prompt, match, backend, uncached)
-        entry.residency = working_set.begin(prompt, before, backend, lookup, runs)
+        entry.residency = residency = self.working_set.begin(prompt, match, backend)
+        self.working_set.enter(residency, self.index.record(prompt, match, backend, uncached))
+        if is_sent:
+            self.working_set.note_sent(residency)
         return entry
 
     def close(self, entry: Entry, *, prefilled: bool, in_tool_call: bool | None) -> None:
         if entry.residency:
-            entry.residency.ended_in_tool_call = in_tool_call
-            self.working_set.end(entry.residency, refused=not prefilled)
+            self.working_set.end(entry.residency, refused=not prefilled, in_tool_call=in_tool_call)
         if not prefilled:
             self.index.retract(entry)
 
@@ -131,7 +148,8 @@ class Placer:
         if reservation.pending_tokens:
             reservation.backend.prefill.decoding += 1
             self._clear_pending(reservation)
-            self._on_room()
+            _count_answer(reservation)
+            self._on_room(reservation.backend)
 
     def restore_prefill(self, reservation: Reservation, streamed: bool) -> None:
         """Undo `skip_prefill`."""
@@ -158,6 +176,7 @@ class Placer:
     def _end_prefill(self, reservation: Reservation) -> None:
         prefill = reservation.backend.prefill
         if reservation.estimate is None:
+            _count_answer(reservation)
             seconds = self._clock.time() - reservation.granted_at
             prefill.learn(reservation.ahead, seconds)
             if reservation.ahead == reservation.pending_tokens > MIN_TIMED_TOKENS and _is_new_there(
@@ -169,7 +188,7 @@ class Placer:
             )
         prefill.decoding += 1
         self._clear_pending(reservation)
-        self._on_room()
+        self._on_room(reservation.backend)
 
     def _release(self, reservation: Reservation) -> None:
         backend = reservation.backend
@@ -187,9 +206,11 @@ class Placer:
             self._clear_pending(reservation)
         else:
             backend.prefill.decoding -= 1
+        _count_answer(reservation)
         backend.inflight -= 1
+        backend.sequences -= reservation.entry.prompt.sequences
         self.shift_load(backend, -1, 0)
-        self._on_room()
+        self._on_room(backend)
 
     def _clear_pending(self, reservation: Reservation) -> None:
         backend, prefill = reservation.backend, reservation.backend.prefill
@@ -207,7 +228,14 @@ class Placer:
 
     def _end_rest(self, backend: Backend) -> None:
         backend.prefill.rest = None
-        self._on_room()
+        self._on_room(backend)
+
+
+def _count_answer(reservation: Reservation) -> None:
+    if not reservation.is_answered:
+        reservation.is_answered = True
+        reservation.backend.unanswered -= 1
+        reservation.backend.answered += 1
 
 
 def _is_new_there(entry: Entry | None) -> bool:

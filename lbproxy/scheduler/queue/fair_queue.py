@@ -9,6 +9,7 @@ queueing on tokens. No step copies, sorts or scans the requests.
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from itertools import count, islice
+from math import inf
 from typing import NamedTuple, Self
 
 from sortedcontainers import SortedList
@@ -22,6 +23,10 @@ from lbproxy.scheduler.reservation import Reservation
 
 _ASSUMED_OUTPUT_TOKENS = 256  # Of a request without `max_tokens`.
 _MAX_OUTPUT_TOKENS = 4096  # Many clients send the model's whole context as their limit.
+# So a lane's ordinary requests get one place in nine at the least. With a lower limit, typed turns
+# stand behind long prefills whenever a few of them come together.
+MAX_OVERTAKES = 8
+_START = (-inf, 0)
 _MAX_DEBTS = 10_000  # Bounds memory, since clients may choose their tenants' names.
 
 
@@ -43,8 +48,9 @@ class Waiter:
     """A request that waits in the proxy. `deliver` gets its reservation or its refusal."""
 
     __slots__ = (
-        "asked_at", "cache_timer", "deadline", "deliver", "entry", "is_remote", "is_timed", "lane",
-        "prefers_cache", "prompt", "since",
+        "asked_at", "cache_timer", "deadline", "deliver", "entry", "is_admitted", "is_remote",
+        "is_timed", "is_typed", "lane", "only", "overtakes_left", "prefers_cache", "prompt",
+        "since", "tried",
     )  # fmt: skip
 
     def __init__(
@@ -52,10 +58,16 @@ class Waiter:
         prompt: Prompt,
         deliver: Callable[[Reservation | ProxyError], None],
         since: float,
+        tried: Collection[Backend] = (),
+        only: Collection[Backend] | None = None,
     ) -> None:
         self.prompt, self.deliver, self.since = prompt, deliver, since
+        self.tried, self.only = tried, only
+        self.is_admitted = False  # It has waited for a cache already, or is a retry.
         self.asked_at = since  # Earlier, if the client has sent the same request before.
         self.is_remote = False  # Another replica has it, and will send it.
+        self.is_typed = False  # A person waits for it, so it goes ahead in its lane.
+        self.overtakes_left = 0  # How many more may go ahead of it in its lane.
         self.prefers_cache = True  # It still passes up free backends that lack its prefix.
         self.deadline: Timer | None = None
         self.cache_timer: Timer | None = None
@@ -76,7 +88,9 @@ class Waiter:
 class _Lane:
     """The requests of one priority and tenant in one line."""
 
-    __slots__ = ("bytes", "eviction", "line", "name", "priority", "turn", "waiters", "weight")
+    __slots__ = (
+        "bytes", "cursor", "eviction", "line", "name", "priority", "turn", "waiters", "weight",
+    )  # fmt: skip
 
     def __init__(self, line: "ModelQueue", place: Place, weight: float) -> None:
         self.line, self.priority, self.name, self.weight = line, place.priority, place.lane, weight
@@ -84,6 +98,17 @@ class _Lane:
         self.bytes = 0
         self.turn: tuple[int, float, int, _Lane] = (place.priority, 0.0, 0, self)
         self.eviction: tuple[int, float, int, _Lane] | None = None
+        self.cursor = _START  # The last entry known to be no longer open to overtaking.
+
+    def rank_ahead(self) -> float:
+        """A rank just before the first request that may still be overtaken, which counts it."""
+        start = self.waiters.bisect_left(self.cursor)  # type: ignore[arg-type]
+        for rank, number, waiter in self.waiters.islice(start):
+            if waiter.overtakes_left:
+                waiter.overtakes_left -= 1
+                break
+            self.cursor = (rank, number)
+        return self.cursor[0]
 
 
 class ModelQueue:
@@ -161,7 +186,8 @@ class Queue:
         priority, largest, _, lane = self._evictions[-1]
         return lane.waiters[-1][2] if (place.priority, share) < (priority, largest) else None
 
-    def add(self, waiter: Waiter, reach: Reach, place: Place) -> ModelQueue:
+    def add(self, waiter: Waiter, reach: Reach, place: Place, *, ahead: bool) -> ModelQueue:
+        """With `ahead`, it overtakes the ordinary requests of its own lane."""
         key = (place.priority, place.lane)
         if (line := self.lines.get(reach)) is None:
             line = self.lines[reach] = ModelQueue(reach)
@@ -169,7 +195,9 @@ class Queue:
             lane = line.lanes[key] = _Lane(line, place, self._weight(place.lane))
             now = line.virtual_time.setdefault(place.priority, 0.0)
             self._give_turn(lane, max(now, line.debts.pop(key, now)))
-        waiter.lane, waiter.entry = lane, (place.rank, next(self._sequence), waiter)
+        rank = lane.rank_ahead() if ahead else place.rank
+        waiter.lane, waiter.entry = lane, (rank, next(self._sequence), waiter)
+        waiter.overtakes_left = 0 if ahead else MAX_OVERTAKES
         lane.waiters.add(waiter.entry)
         self._resize(lane, 1, waiter.prompt.body_bytes)
         return line
@@ -179,6 +207,8 @@ class Queue:
         assert lane is not None and entry is not None
         waiter.lane = waiter.entry = None
         lane.waiters.remove(entry)
+        if lane.waiters and lane.waiters[0][:2] > lane.cursor:
+            lane.cursor = _START
         self._resize(lane, -1, -waiter.prompt.body_bytes)
         if lane.waiters and not served:
             return

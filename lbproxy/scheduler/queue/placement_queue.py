@@ -14,6 +14,7 @@ from lbproxy.errors import ProxyError
 from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.clock import Clock
 from lbproxy.scheduler.placement.candidates import Candidates
+from lbproxy.scheduler.placement.index import Residency
 from lbproxy.scheduler.placement.placer import Placer
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.queue.fair_queue import ModelQueue, Queue, Reach, Waiter
@@ -24,7 +25,7 @@ from lbproxy.scheduler.queue.refusals import Refusals
 LOOKAHEAD = 16  # The requests that one step considers; bounds its cost.
 MIN_CACHE_GAIN = 512  # Fewer tokens than this are not worth leaving a backend idle for.
 PATIENCE_FACTOR = 4  # A request waits for its cache this many times the prefill that it saves,
-MAX_PATIENCE = 2.0  # but no more seconds than this.
+MAX_PATIENCE = 2.0  # but no more seconds than this, unless the caches overflow.
 
 Grant = Callable[[Waiter, Candidates, Collection[Backend] | None], None]
 """Takes a request whose wait is over, the backends with room, and those that it is tied to."""
@@ -47,12 +48,17 @@ class PlacementQueue:
         self.is_serving = False
         self._policy, self._placer, self._clock, self._order = policy, placer, clock, order
         self._grant = grant
+        self._kept: dict[Waiter, Residency] = {}  # Their conversations' previous turns.
         self._ready, self._ready_version = ReadyQueues(), 0
 
     @property
     def has_ready(self) -> bool:
         """Whether any request waits for room on a backend that is up."""
         return bool(self._ready.lines)
+
+    def is_wanted(self, backend: Backend) -> bool:
+        """Whether any request waits for room on this backend, among others."""
+        return backend in self._ready.wanted
 
     def add(
         self, waiter: Waiter, tried: Collection[Backend], only: Collection[Backend] | None
@@ -69,10 +75,12 @@ class PlacementQueue:
             if (victim := self.queue.victim(prompt, reach, place)) is None:
                 return waiter.deliver(refusal)
             self._refuse(victim, refusal)
-        line = self.queue.add(waiter, reach, place)
+        line = self.queue.add(waiter, reach, place, ahead=waiter.is_typed)
+        if before := self._placer.working_set.previous(match):
+            self._placer.working_set.keep(prompt, self._kept.setdefault(waiter, before))
         limit = self._policy.queue_timeout if has_backend else self._policy.no_backend_wait
         waiter.deadline = self._clock.call_later(limit, partial(self._expire, waiter, limit))
-        waiter.is_timed = lambda: not self._is_paused(prompt.model, only)
+        waiter.is_timed = lambda: not self.is_paused(prompt.model, only)
         if has_backend:
             self._enlist(line)
         return self.serve()
@@ -83,13 +91,13 @@ class PlacementQueue:
 
     def may_wait_for_backend(self, model: str | None, only: Collection[Backend] | None) -> bool:
         """True in a pause, or in an outage that the operator has asked us to sit out."""
-        if self._is_paused(model, only):
+        if self.is_paused(model, only):
             return True
         if only is not None or self._policy.no_backend_wait <= 0:
             return False
         return not self._placer.eligible(model, (), None).members
 
-    def _is_paused(self, model: str | None, only: Collection[Backend] | None) -> bool:
+    def is_paused(self, model: str | None, only: Collection[Backend] | None) -> bool:
         is_paused = self._placer.backend_set.paused_until(model, only) == inf
         return is_paused and not self._placer.eligible(model, (), only).members
 
@@ -145,7 +153,10 @@ class PlacementQueue:
             return None
         if waiter.prefers_cache and (gain := self.cache_gain(candidates, group.members)):
             if waiter.cache_timer is None:
-                patience = min(MAX_PATIENCE, PATIENCE_FACTOR * gain)
+                # Caches that overflow have no room for a second copy of a conversation.
+                is_full = any(backend.cache.overflows for backend in candidates.backends)
+                usual = min(MAX_PATIENCE, PATIENCE_FACTOR * gain)
+                patience = self._policy.queue_timeout / 2 if is_full else usual
                 waiter.cache_timer = self._clock.call_later(
                     patience, partial(self._stop_preferring_cache, waiter)
                 )
@@ -176,7 +187,7 @@ class PlacementQueue:
         now = self._clock.time()
         pause_end = (
             now
-            if self._is_paused(model, only)
+            if self.is_paused(model, only)
             else self._placer.backend_set.paused_until(model, only)
         )
         if (
@@ -201,6 +212,8 @@ class PlacementQueue:
         line = waiter.lane.line
         self.queue.remove(waiter, served=served)
         self._ready.update(line)
+        if before := self._kept.pop(waiter, None):
+            self._placer.working_set.stop_keeping(before)
         for timer in (waiter.deadline, waiter.cache_timer):
             if timer:
                 timer.cancel()

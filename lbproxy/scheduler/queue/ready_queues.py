@@ -24,7 +24,7 @@ class ReadyQueues:
         self.lines: dict[ModelQueue, _Entry] = {}
         self._pools: dict[Pool, SortedList[_Entry]] = {}
         self._firsts: SortedList[_Entry] = SortedList()
-        self._wanted: Counter[Backend] = Counter()  # By how many pools.
+        self.wanted: Counter[Backend] = Counter()  # By how many pools.
         self._sequence = count()
 
     def pools(self, closed: set[Backend]) -> Iterator[tuple[Pool, Iterator[ModelQueue]]]:
@@ -32,13 +32,13 @@ class ReadyQueues:
         for *_, pool in self._firsts:
             if not pool <= closed:
                 yield pool, (entry[3] for entry in self._pools[pool])
-                if len(closed) == len(self._wanted):
+                if len(closed) == len(self.wanted):
                     return
 
     def add(self, line: ModelQueue, pool: Pool) -> None:
         if pool not in self._pools:
             self._pools[pool] = SortedList()
-            self._wanted.update(pool)
+            self.wanted.update(pool)
         self._replace(None, line, pool)
 
     def update(self, line: ModelQueue) -> None:
@@ -59,5 +59,5 @@ class ReadyQueues:
         else:
             del self._pools[pool]
             for backend in pool:
-                if (pools := self._wanted.pop(backend)) > 1:
-                    self._wanted[backend] = pools - 1
+                if (pools := self.wanted.pop(backend)) > 1:
+                    self.wanted[backend] = pools - 1

@@ -18,7 +18,9 @@ from lbproxy.tools.simulate.engine import Engine, EngineSpec
 from lbproxy.tools.simulate.split import LINK_GIGABITS
 
 REDIS_SECONDS = 0.01
-_counters = attrgetter("prompt_tokens", "cached_tokens", "prefill_tokens", "prefill_seconds")
+_counters = attrgetter(
+    "prompt_tokens", "cached_tokens", "offloaded_tokens", "prefill_tokens", "prefill_seconds"
+)
 
 
 @dataclass(frozen=True)
@@ -97,15 +99,17 @@ class Deployment:
     def _read_metrics(self) -> None:
         self._reading = False
         for name, engine in self.engines.items():
-            queried, found, prefilled, seconds = map(sub, _counters(engine), self._counted[name])
+            gains = map(sub, _counters(engine), self._counted[name])
+            queried, found, offloaded, prefilled, seconds = gains
             self._counted[name] = _counters(engine)
-            reading = Reading(queried, found, engine.running, len(engine.waiting))
+            reading = Reading(queried, found, engine.running, len(engine.waiting), offloaded)
             for scheduler, backends in self._backends.items():
                 if prefilled:
                     backends[name].prefill.learn(prefilled, seconds)
                 pool = self.splitters[scheduler].scheduler_of(backends[name])
+                pool.read_queue(backends[name], reading.running, reading.waiting)
                 pool.read_cache(backends[name], reading)
-            if engine.running:
+            if engine.running or engine.waiting:
                 self.keep_reading()
         demand = self.schedulers[0].admission.demand()[None]
         self._working_sets.append((self._clock.time(), demand.working_set))

@@ -67,7 +67,7 @@ class Engine:
         self.waiting: deque[Sequence] = deque()
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
         self.prefill_seconds = self.prefill_tokens = 0.0
-        self.pulled_tokens = 0
+        self.pulled_tokens = self.offloaded_tokens = 0
         self.token_gaps: Counter[int] = Counter()  # Times between tokens, in ticks.
         self._clock, self._spec, self._on_step = clock, spec, on_step
         self._running: dict[Sequence, None] = {}  # In the order in which they started.
@@ -196,6 +196,7 @@ class Engine:
             sequence.cached_tokens = cached
             self.prompt_tokens += prompt.tokens
             self.cached_tokens += cached
+            self.offloaded_tokens += found - hits
             if sequence.is_pulled:
                 self.pulled_tokens += sequence.to_prefill - 1
                 sequence.to_prefill = 1

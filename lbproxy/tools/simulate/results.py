@@ -19,6 +19,7 @@ class Sample(NamedTuple):
     first_token: float
     finished: float
     was_split: bool = False
+    is_typed: bool = False
 
 
 @dataclass
@@ -66,6 +67,8 @@ class Results:
             for tenant in sorted({*by_tenant, *self.refused})
         }
         fleet = self._fleet_figures() if self.samples else {}
+        if typed := sorted(s.first_token - s.sent for s in self.samples if s.is_typed):
+            fleet |= {f"typed_ttft_p{rank}": typed[len(typed) * rank // 100] for rank in (50, 90)}
         return _service(self.samples, self.refused.total()) | fleet | {"tenants": tenants}
 
     def _fleet_figures(self) -> dict[str, Any]:

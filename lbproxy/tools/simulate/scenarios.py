@@ -141,6 +141,21 @@ def _flood(random: Random, backends: int) -> Iterator[list[Turn]]:
         yield [Turn(extend(sender, number, _about(random, 2000)), _about(random, 150))]
 
 
+def batch_beside_chats(seed: int, backends: int, *, stream: bool = True) -> Workload:
+    """One tenant keeps 200 long requests open on each backend, and another asks short questions."""
+    random, job = Random(seed), Prompt(stream=stream, tenant="batch")
+
+    def worker(number: int) -> Iterator[Turn]:
+        for turn in count():
+            yield Turn(extend(job, (number, turn), 4000), _about(random, 100))
+
+    chat = Prompt(stream=True, tenant="chat")
+    workers = [Conversation(0, worker(number)) for number in range(200 * backends)]
+    starts = (second + random.random() for second in range(150))
+    chats = [Conversation(at, [Turn(extend(chat, at, 50), 50)]) for at in starts]
+    return Workload(workers + chats, window=(50, 150))
+
+
 def _ramp(random: Random, backends: int) -> Iterator[list[Turn]]:
     for number in count():
         prefix = extend(EMPTY, "hot" if random.random() < 0.25 else number, 1024)

@@ -135,10 +135,12 @@ class Simulation:
         )
         self._inflight[name] -= 1
         about = (call.prompt.tenant, call.prompt.tokens, call.turn.output_tokens, name)
-        samples.append(Sample(*about, call.sent, call.first_token_at, now, bool(call.split)))
+        times = (call.sent, call.first_token_at, now)
+        samples.append(Sample(*about, *times, bool(call.split), call.turn.is_typed))
         if len(samples) % _PROGRESS_EVERY == 0:
             window = self._workload.window
             self._progress(now / window[1] if window else len(samples) / self._requests)
+        call.reservation.ended_in_tool_call = call.turn.calls_tool
         call.reservation.release()
         self._go_on(call.following, call.turn)
 

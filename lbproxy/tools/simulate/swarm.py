@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.prompt import Prompt, TurnKind
 from lbproxy.tools.simulate.engine import EngineSpec
 from lbproxy.tools.simulate.workload import Conversation, Turn, Workload, extend
 
@@ -32,6 +32,8 @@ class Step(NamedTuple):
     output_tokens: int
     pause_before: float
     stream: bool = True
+    is_typed: bool = False
+    calls_tool: bool = False
 
 
 class Session(NamedTuple):
@@ -57,10 +59,12 @@ class Session(NamedTuple):
                 prompt = _start_of(prompts[step.builds_on], kept)
             if step.prompt_tokens > prompt.tokens:
                 prompt = extend(prompt, (name, number), step.prompt_tokens - prompt.tokens)
-            prompts.append(prompt := replace(prompt, stream=step.stream))
+            kind = TurnKind.TYPED if step.is_typed else TurnKind.TOOL
+            prompts.append(prompt := replace(prompt, stream=step.stream, turn=kind))
             following = self.steps[number + 1 : number + 2]
             pause = following[0].pause_before if following else 1
-            yield Turn(prompt, step.output_tokens, min(pause, longest_pause))
+            pause = min(pause, longest_pause)
+            yield Turn(prompt, step.output_tokens, pause, step.calls_tool, step.is_typed)
 
 
 def _start_of(prompt: Prompt, tokens: int) -> Prompt:

@@ -17,6 +17,10 @@ class Turn(NamedTuple):
     output_tokens: int
     pause: float = 0.0
     """Seconds from the end of its answer to its conversation's next request."""
+    calls_tool: bool = False
+    """Whether its answer ends in a tool call."""
+    is_typed: bool = False
+    """Whether a person wrote it, in a session of an agent."""
 
 
 class Conversation(NamedTuple):

@@ -8,7 +8,7 @@ from lbproxy.disagg.splitter import Splitter
 from lbproxy.scheduler.backend import Standing
 from lbproxy.scheduler.journal import Journal
 from lbproxy.scheduler.peer import Peer
-from lbproxy.scheduler.prompt import Prompt
+from lbproxy.scheduler.prompt import Prompt, TurnKind
 from lbproxy.tools.simulate.workload import extend
 from tests.scheduler.harness import Harness
 
@@ -123,14 +123,14 @@ def test_residents_make_way_for_one_that_has_waited_long_enough_and_get_back_in(
     newcomer = fleet.send(opening("new"))
     while not (leavers := fleet.turn()):
         pass
-    # Four refills of 45 s, times the root of the 10,000 that wait over 45,000.
-    assert fleet.clock.time() - newcomer.waiter.since == pytest.approx(85, abs=2)
+    # Five refills of 45 s, times the root of the 10,000 that wait over 45,000.
+    assert fleet.clock.time() - newcomer.waiter.since == pytest.approx(106, abs=2)
     [leaver] = leavers
     assert fleet.turn() == []
     fleet.residents.append(newcomer)
     while leaver.waiting:
         fleet.turn()
-    assert leaver.reservation.waited < 95
+    assert leaver.reservation.waited < 116
 
 
 def test_a_better_priority_takes_a_place_at_once_and_a_worse_one_only_at_the_limit():
@@ -299,6 +299,7 @@ def test_whatever_happens_all_are_answered_and_every_count_returns_to_zero(seed)
         match random.randrange(10):
             case 0 | 1:
                 who = {"priority": random.randrange(2), "tenant": random.choice("xy")}
+                who["turn"] = random.choice([TurnKind.TOOL, TurnKind.TYPED])
                 who["affinity"] = random.choice([None, 1, 2])
                 name, tokens = random.randrange(40), random.choice([5, 3000, SIZE, 50_000])
                 sent.append(fleet.send(opening(name, tokens, **who)))
@@ -306,6 +307,7 @@ def test_whatever_happens_all_are_answered_and_every_count_returns_to_zero(seed)
                 sent.append(fleet.send(opening(step % 3, 500, after=some.prompt)))
             case 4 | 5 | 6 | 7 if some.reservation:
                 some.reservation.prefilled = some.reservation.released or random.random() < 0.8
+                some.reservation.ended_in_tool_call = random.choice([None, False, True])
                 some.reservation.release()
             case 4 if some.waiting:
                 fleet.scheduler.cancel(some.waiter)
@@ -315,10 +317,14 @@ def test_whatever_happens_all_are_answered_and_every_count_returns_to_zero(seed)
                 fleet.scheduler.index.forget(backend)
             case _:
                 fleet.wait(random.choice([0.1, 2]))
-        queues = fleet.admission.queue, fleet.scheduler.queue
-        assert sum(queue.count for queue in queues) == sum(each.waiting for each in sent) <= 12
+                if seed % 3 == 0:  # With a window, residents also leave as their turns come.
+                    sent_there = backend.load - fleet.scheduler.backpressure.waiting_for(backend)
+                    fleet.scheduler.read_queue(backend, 0, sent_there)
+        queued = fleet.admission.queue.count + fleet.scheduler.queue.count
+        kept = len(fleet.scheduler.backpressure.waiters)
+        assert queued == sum(each.waiting for each in sent) - kept <= 12
         waited += bool(fleet.admission.waiters)
-    for _ in range(10):
+    for _ in range(30):
         for each in sent:
             each.reservation and each.reservation.release()
         fleet.wait(100)

@@ -26,14 +26,14 @@ def session(random, stream):
     steps = [Step(None, 0, start, 30, 0, stream)]
     for number, size in enumerate(sizes[1:]):
         steps.append(Step(number, size, size, random.randint(10, 50), random.random(), stream))
-    return Session(0, steps)
+    return Session(0, [step._replace(calls_tool=True) for step in steps])
 
 
-def play(workload, cluster, given=CACHE, max_cache_wait="8m"):
+def play(workload, cluster, given=CACHE, **settings):
     schedulers = []
 
     def make_scheduler(clock):
-        policy = Settings.from_values({"max_cache_wait": max_cache_wait}).policy()
+        policy = Settings.from_values(settings).policy()
         schedulers.append(Scheduler(policy, Adaptive(), clock))
         return schedulers[-1]
 
@@ -63,6 +63,20 @@ def test_past_the_cliff_taking_turns_keeps_the_throughput(case):
     assert on["tokens_per_second"] > 2.5 * off["tokens_per_second"]
     assert (on["refused"], on["ttft_p50"] < 0.5, on["ttft_max"] < 120) == (0, True, True)
     assert on["sizes"] == pytest.approx([CACHE] * len(on["sizes"]), rel=0.2)
+
+
+@pytest.mark.parametrize("limit", [{"max_backend_inflight": 4}, {"prefill_budget": 4000}], ids=str)
+def test_admission_starts_under_a_limit_that_keeps_the_queue_in_the_proxy(limit):
+    off, on = agents(18, max_cache_wait="off"), agents(18, **limit)
+    assert (on["hit_rate"] > 0.8, on["refused"]) == (True, 0)
+    assert on["tokens_per_second"] > 2 * off["tokens_per_second"]
+
+
+def test_past_an_offload_tier_its_size_is_found_and_used():
+    spec = replace(SLOW, offload_tokens=3 * CACHE)
+    off, on = agents(45, spec, max_cache_wait="off"), agents(45, spec)
+    assert off["hit_rate"] < 0.2 < 0.7 < on["hit_rate"]
+    assert on["sizes"] == pytest.approx([3 * CACHE], rel=0.25)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +112,9 @@ def test_requests_that_share_a_popular_prefix_are_no_conversation(name):
         SCENARIOS[name].build(1, 2, 800).scaled(2),
         Cluster([EngineSpec(150_000)] * 2),
     )
-    assert play(workload, cluster, 150_000) == play(workload, cluster, 150_000, "off")
+    assert play(workload, cluster, 150_000) == play(
+        workload, cluster, 150_000, max_cache_wait="off"
+    )
 
 
 def test_admission_gives_up_on_a_backend_that_never_hits(monkeypatch):

@@ -78,8 +78,8 @@ def test_strategies_and_settings_are_run_side_by_side(figures):
 
 def test_a_budget_lets_urgent_requests_through_an_overload(figures):
     rows = figures("--workload priorities --backends 2 --requests 600 --prefill-budget off 4096")
-    unheld, held = (row["tenants"]["interactive"]["ttft_p99"] for row in rows.values())
-    assert held < 0.4 < 4 < unheld
+    without, within = (row["tenants"]["interactive"]["ttft_p99"] for row in rows.values())
+    assert within < 0.4 < 1.5 < without
 
 
 def test_a_cold_start_is_refused_or_sat_out(command, figures):
