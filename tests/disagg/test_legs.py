@@ -37,6 +37,8 @@ async def test_every_api_is_split_streamed_or_not(lab, pair):
                 else {"max_tokens": 1}
             )
             leg = prefiller.requests[-1]
+            if api == "responses" and "request_id" in leg.json:  # The proxy may choose the id.
+                body["request_id"] = leg.json["request_id"]
             assert leg.json == body | one | {"stream": False, "kv_transfer_params": ASKS}
             if stream and api in ("chat", "completions"):
                 body["stream_options"] = {"include_usage": True}
