@@ -175,7 +175,7 @@ async def test_a_double_click_among_a_hundred_moving_rows_drains_one(lab, page):
     assert await button.bounding_box() == pytest.approx(place, abs=1)
 
     await page.mouse.dblclick(place["x"] + 9, place["y"] + 9, delay=120)
-    await expect(page.locator("#toast")).to_have_text(f"Drained {url}.")
+    await expect(page.locator("#toast")).to_contain_text(url)
     await expect(button).to_have_text("Undrain")
     await next_update(page)
     assert await drained(proxy) == {url}

@@ -32,14 +32,15 @@ async def test_streams_that_flow_are_service_though_none_has_ended(lab, page, wo
     await open_dashboard(page, proxy)
     await expect_top_line(page, "bad", "Every request is failing")
 
-    async def flow(request):
+    async def flow(requests):
         while True:
-            request.chunks(TOKEN)
+            for request in requests:
+                request.chunks(TOKEN)
             await asyncio.sleep(0.1)
 
     backend.behave = lambda request: request.open_stream(TOKEN)
     streams = [await proxy.open(chat(stream=True)) for _ in range(3)]
-    flowing = asyncio.gather(*map(flow, backend.requests[-3:]))
+    flowing = asyncio.create_task(flow(backend.requests[-3:]))
     await expect_top_line(page, "good", "Clients are being served")
     assert (await status_of(proxy))["outcomes"]["lately"] == {
         **dict.fromkeys(("served", "failed", "refused", "left"), 0),
