@@ -1,6 +1,7 @@
-"""What it costs to explain cache misses: `python -m benchmarks.misses`. It takes half a minute.
+"""What it costs to explain cache misses: `python -m benchmarks.misses`. It takes a minute.
 
-Two proxies take the same requests in turns. One takes every prompt for tiny, and so explains none.
+One proxy is switched back and forth between explaining them and taking every prompt for tiny. Two
+processes would differ by more than that, in how their memory happens to lie.
 """
 
 import json
@@ -8,19 +9,25 @@ import random
 import sys
 from collections.abc import Iterator
 from itertools import count
+from signal import SIGUSR1, SIGUSR2
 from statistics import median
 from typing import Any
 
 import uvloop
 
 from benchmarks.client import Client
-from benchmarks.processes import Process, free_ports, start_lbproxy, start_standin, urls
+from benchmarks.processes import Process, free_ports, start_standin, urls
 
-ROUNDS, TURNS = 12, 40
-WITHOUT = (
-    "import lbproxy.vllm.prompt_hash as hashing; hashing.TINY_TOKENS = 10**9;"
-    "from lbproxy.cli import main; main()"
-)
+ROUNDS, TURNS = 30, 20
+SWITCHABLE = """
+import signal
+from lbproxy.cli import main
+from lbproxy.vllm import prompt_hash
+
+for number, tiny in ((signal.SIGUSR1, prompt_hash.TINY_TOKENS), (signal.SIGUSR2, 10**9)):
+    signal.signal(number, lambda *_, tiny=tiny: setattr(prompt_hash, "TINY_TOKENS", tiny))
+main()
+"""
 WORDS = [*"the of and request model cache token server because function value".split(), "\n"]  # noqa: SIM905
 
 Message = dict[str, Any]
@@ -64,39 +71,40 @@ SHAPES = {
 }
 
 
-async def start_without(backends: list[str]) -> tuple[Process, int]:
-    (port,) = free_ports(1)
-    settings = {"LBPROXY_BACKENDS": ",".join(backends), "LBPROXY_PORT": str(port)}
-    process = Process([sys.executable, "-c", WITHOUT, "serve"], **settings)
-    await process.answers(port, "/ready")
-    return process, port
-
-
-async def cpu_of(proxy: Process, client: Client, requests: list[bytes]) -> float:
+async def cpu_of(proxy: Process, client: Client, requests: list[bytes], signal: int) -> float:
+    proxy.popen.send_signal(signal)
+    await client.post(requests[0])
     before = proxy.cpu_seconds(parent_only=True)
-    for body in requests:
+    for body in requests[1:]:
         assert (await client.post(body)).status == 200
-    return (proxy.cpu_seconds(parent_only=True) - before) / len(requests)
+    return (proxy.cpu_seconds(parent_only=True) - before) / (len(requests) - 1)
+
+
+async def compare(proxy: Process, client: Client, shape: Any, *, clock: bool) -> str:
+    costs = []
+    for number in range(ROUNDS):
+        cost = {}
+        for signal in (SIGUSR1, SIGUSR2) if number % 2 else (SIGUSR2, SIGUSR1):
+            turns = bodies(*shape(), clock=clock)
+            cost[signal] = await cpu_of(proxy, client, [next(turns) for _ in range(TURNS)], signal)
+        costs.append((cost[SIGUSR1], cost[SIGUSR2]))
+    added = median(on / off - 1 for on, off in costs)
+    return f"{added:+.1%} on {median(off for _, off in costs) * 1e6:.0f} µs"
 
 
 async def main() -> None:
-    with await start_standin(ports := free_ports(4), 1):
-        proxies = [await start_lbproxy(urls(ports)), await start_without(urls(ports))]
-        with proxies[0][0], proxies[1][0]:
-            pairs = [(proxy, await Client.connect(port)) for proxy, port in proxies]
-            for name, shape in SHAPES.items():
-                for clock in (False, True):
-                    costs = []
-                    for number in range(ROUNDS):
-                        turns, order = bodies(*shape(), clock=clock), 1 if number % 2 else -1
-                        requests = [next(turns) for _ in range(TURNS)]
-                        costs.append([await cpu_of(*p, requests) for p in pairs[::order]][::order])
-                    print(
-                        f"{name}, {'with a clock' if clock else 'all hits'}: "
-                        f"{median(on / off - 1 for on, off in costs):+.1%} on "
-                        f"{median(off for _, off in costs) * 1e6:.0f} µs",
-                        flush=True,
-                    )
+    port, *backends = free_ports(5)
+    settings = {"LBPROXY_BACKENDS": ",".join(urls(backends)), "LBPROXY_PORT": str(port)}
+    with (
+        await start_standin(backends, 1),
+        Process([sys.executable, "-c", SWITCHABLE, "serve"], **settings) as proxy,
+    ):
+        await proxy.answers(port, "/ready")
+        client = await Client.connect(port)
+        for name, shape in SHAPES.items():
+            for clock in (False, True):
+                result = await compare(proxy, client, shape, clock=clock)
+                print(f"{name}, {'with a clock' if clock else 'all hits'}: {result}", flush=True)
 
 
 if __name__ == "__main__":

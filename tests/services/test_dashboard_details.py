@@ -21,6 +21,7 @@ async def test_rows_stay_put_under_a_finger_that_has_yet_to_land(lab, page):
         viewport={"width": 390, "height": 844}, has_touch=True, is_mobile=True
     )
     await open_dashboard(phone, proxy)
+    await phone.mouse.move(0, 0)  # It gave the key, and would keep a row in place by itself.
     button = row(phone, backends[3]).get_by_role("button")
     await button.evaluate("button => button.scrollIntoView({ block: 'center' })")
     await next_update(phone)
