@@ -1,9 +1,9 @@
-"""Sets the simulated cliff beside one that others measured on H100s. See docs/working-set.md.
+"""Sets the simulated cliff beside one that others measured on H100s. See docs/simulator.md.
 
 python benchmarks/cliff.py [STRATEGY...]
 
 It follows their method: no admission, every session from its first turn, and means over the first
-half hour. Each strategy takes half a minute.
+half hour. It takes half a minute.
 """
 
 import sys
@@ -15,6 +15,7 @@ from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.settings import Settings
 from lbproxy.tools.simulate import swarm
 from lbproxy.tools.simulate.cluster import Cluster
+from lbproxy.tools.simulate.presets import H100
 from lbproxy.tools.simulate.simulation import Simulation
 from lbproxy.tools.simulate.workload import Conversation, Workload
 
@@ -24,7 +25,7 @@ RATIOS = (0.45, 0.75, 0.87, 1.18, 1.48, 1.85)
 HIT_RATES = (0.93, 0.73, 0.34, 0.04, 0.00, 0.00)
 TOKENS_PER_SECOND = (2014, 1541, 1151, 1065, 999, 1050)
 SEEDS = (1, 2)
-CAPACITY = swarm.BACKENDS * swarm.ENGINE.cache_tokens
+CAPACITY = swarm.BACKENDS * H100.cache_tokens
 
 
 def simulate(strategy: str, agents: int, seed: int) -> tuple[float, float, float]:
@@ -38,7 +39,7 @@ def simulate(strategy: str, agents: int, seed: int) -> tuple[float, float, float
         for number in range(agents)
     )
     workload = Workload([Conversation(0, agent) for agent in players], window=(0, SECONDS))
-    cluster = Cluster.of(swarm.ENGINE, swarm.BACKENDS)
+    cluster = Cluster.of(H100, swarm.BACKENDS)
     results = Simulation(workload, cluster, make_scheduler, seed).run()
     figures, played = results.figures(), fmean(each.prompt_tokens for each in results.samples)
     return agents * played / CAPACITY, figures["hit_rate"], figures["tokens_per_second"]
@@ -52,7 +53,7 @@ def show(name: str, *rows: tuple[float, ...]) -> None:
 
 if __name__ == "__main__":
     show("H100s", RATIOS, HIT_RATES, TOKENS_PER_SECOND)
-    for name in sys.argv[1:] or ("prefix-hash", "adaptive"):
+    for name in sys.argv[1:] or ("adaptive",):
         runs = ([simulate(name, agents, seed) for seed in SEEDS] for agents in AGENTS)
         columns = [[*map(fmean, zip(*each, strict=True))] for each in runs]
         show(name, *zip(*columns, strict=True))

@@ -96,6 +96,8 @@ def _encode(prompt: Prompt, arrived_at: float, output_tokens: int) -> bytes:
         "blocks": [_hex(block) for block in prompt.blocks],
         "block_ends": prompt.block_ends,
     }
+    if prompt.turn:
+        row["turn"] = prompt.turn
     if prompt.outline:
         row["outline"] = LoggedOutline.of(prompt.outline)
     return msgspec.json.encode(row) + b"\n"

@@ -10,7 +10,7 @@ DEFAULT_TENANT = "default"
 
 
 class TurnKind(IntEnum):
-    """What a request ends in, as far as its body shows."""
+    """What a request ends in, as far as its body shows. Trace logs store these numbers."""
 
     OTHER = 0
     """No conversation, or one that ends in the model's own words."""

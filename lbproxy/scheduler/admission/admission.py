@@ -202,6 +202,7 @@ class Admission:
             self._entering.pop(reach, None)
         if not self.waiters:
             self._room.claims.clear()
+            self._working_set.pauses.longest_residency = inf
         if served:
             self._first_asked.pop(_identity(waiter.prompt), None)
         if self._placer.journal and not waiter.is_remote:
@@ -266,6 +267,9 @@ class Admission:
 
     def _look(self) -> None:
         self._timer = None
+        refills = (b.cache.tokens * b.cache.payoff.token_seconds for b in self.overflowing)
+        if self.waiters:
+            self._working_set.pauses.longest_residency = max(refills, default=0) or inf
         self._working_set.expire()
         self._room.claims.clear()
         for line in sorted(self.queue.lines.values(), key=ModelQueue.urgency):

@@ -6,6 +6,7 @@ no cache that is in demand could keep it through the others.
 """
 
 from collections import deque
+from math import inf
 
 from lbproxy.scheduler.clock import Clock
 from lbproxy.scheduler.placement.index import Residency
@@ -13,7 +14,7 @@ from lbproxy.scheduler.prompt import Prompt, TurnKind
 
 # A residency lasts this quantile of the near pauses, times the margin. In simulated swarms a
 # shorter one evicts conversations whose tools are slow, and a longer one keeps room empty.
-PAUSE_QUANTILE, PAUSE_MARGIN = 0.85, 1.4
+PAUSE_QUANTILE, PAUSE_MARGIN = 0.9, 1.25
 TURN_MARGIN = 0.25  # Of a typical turn, added: where pauses are near zero, jitter is all they are.
 SAMPLES = 256  # The latest pauses, from which those are learnt.
 TASK_SAMPLES = 32  # About so many finished tasks decide whether their next turns are far.
@@ -27,15 +28,20 @@ class Pauses:
     """The recent pauses of all conversations."""
 
     def __init__(self, clock: Clock) -> None:
-        self.residency_seconds = 0.0
-        """How long a conversation stays resident after its answer; 0 until some have come back."""
+        self.longest_residency = inf
+        """Set while others wait for room: keeping it empty any longer costs more than a prefill."""
         self.mean = 0.0
-        """The mean pause, with each counted as `residency_seconds` at most."""
+        """The mean pause, with each counted as a residency at most."""
         self._clock = clock
         self._samples: deque[tuple[float, float]] = deque(maxlen=SAMPLES)
-        self._unsorted = 0
+        self._unsorted, self._learnt = 0, 0.0
         self._turns_since_tool = SAMPLES
         self._far_share = 0.0
+
+    @property
+    def residency_seconds(self) -> float:
+        """How long a conversation stays resident after its answer; 0 until some have come back."""
+        return min(self._learnt, self.longest_residency)
 
     @property
     def tasks_end_residency(self) -> bool:
@@ -81,8 +87,8 @@ class Pauses:
             self._unsorted = 0
             pauses, turns = map(sorted, zip(*self._samples, strict=True))
             margin = TURN_MARGIN * turns[count // 2]
-            self.residency_seconds = PAUSE_MARGIN * pauses[int(count * PAUSE_QUANTILE)] + margin
-            self.mean = sum(min(each, self.residency_seconds) for each in pauses) / count
+            self._learnt = PAUSE_MARGIN * pauses[int(count * PAUSE_QUANTILE)] + margin
+            self.mean = sum(min(each, self._learnt) for each in pauses) / count
 
     def _agent_mark(self, prompt: Prompt, before: Residency) -> int:
         """The conversation's `Residency.agent_mark`, with the present pause counted."""

@@ -19,7 +19,7 @@ from lbproxy.settings import Settings, SettingsError
 from lbproxy.settings.schema import PREFIX
 from lbproxy.tools.simulate import division, report, swarm, sweep
 from lbproxy.tools.simulate.cluster import Cluster
-from lbproxy.tools.simulate.engine import EngineSpec
+from lbproxy.tools.simulate.presets import PRESETS
 from lbproxy.tools.simulate.rejected import REJECTED
 from lbproxy.tools.simulate.simulation import Simulation
 from lbproxy.tools.simulate.split import LINK_GIGABITS
@@ -71,8 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count("--backends", help=f"vLLM servers (default: 8; {swarm.BACKENDS} for swarm, 300 for ramp)")
     count("--replicas", default=1, help="proxies; each request goes to one at random (default: 1)")
     fleet.add_argument("--redis", action="store_true", help="the replicas share their state")
-    sizes = f"{EngineSpec.cache_tokens}; {swarm.ENGINE.cache_tokens} for swarm"
-    count("--cache-tokens", help=f"of each (default: {sizes})")
+    fleet.add_argument(
+        "--engine",
+        type=str.lower,
+        choices=PRESETS,
+        help="the servers' speeds and sizes (default: 8b; h100, which is calibrated, for agents)",
+    )
+    count("--cache-tokens", help="of each (default: the engine's)")
     count("--offload-tokens", help="of each one's tier in host memory, which no metric reports")
     fleet.add_argument(
         "--chunked-prefill",

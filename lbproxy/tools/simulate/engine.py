@@ -3,7 +3,7 @@
 Every step gives each decoding sequence one token, and spends the rest of its token budget on
 prompts, first come first served. Without chunked prefill, a step takes whole prompts instead and
 decoding waits. Answers grow in the cache; when it is full, the newest request is preempted and
-later computed again. The costs are estimates for an 8B model on one H100, not measurements.
+later computed again. `EngineSpec` has the costs.
 """
 
 import heapq
@@ -17,9 +17,7 @@ from lbproxy.scheduler.clock import Clock, Timer
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.tools.simulate.cache import PrefixCache
 
-STEP_SECONDS = 0.006  # Reading the weights.
-TOKEN_SECONDS = 32e-6  # Computing one token, of a prompt or of an answer.
-OFFLOAD_TOKEN_SECONDS = 2e-6  # Loading one token from host memory.
+# A step's limits, as `--max-num-batched-tokens` and `--max-num-seqs` set them.
 STEP_TOKENS = 8192
 MAX_SEQUENCES = 256
 GAP_TICKS_PER_SECOND = 10_000
@@ -27,7 +25,7 @@ GAP_TICKS_PER_SECOND = 10_000
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """The sizes and speeds of one vLLM server."""
+    """One vLLM server's sizes and speeds. The defaults are estimates for an 8B model on an H100."""
 
     cache_tokens: int = 430_000
     chunked_prefill: bool = True
@@ -35,6 +33,14 @@ class EngineSpec:
     offload_tokens: int = 0
     context_token_seconds: float = 50e-9
     """Reading one token of a decoding sequence from the cache."""
+    step_seconds: float = 0.006
+    """Reading the weights."""
+    token_seconds: float = 32e-6
+    """Computing one token, of a prompt or of an answer."""
+    attention_seconds: float = 0
+    """For each pair of a prompt's token and an earlier one, so prefill slows as it goes deeper."""
+    offload_token_seconds: float = 2e-6
+    """Loading one token from host memory."""
 
 
 class Sequence:
@@ -72,6 +78,7 @@ class Engine:
         self._clock, self._spec, self._on_step = clock, spec, on_step
         self._running: dict[Sequence, None] = {}  # In the order in which they started.
         self._loading = 0  # Tokens that the next step takes from the offload tier.
+        self._attended = 0.0  # Pairs of tokens that the next step's prefill has to compare.
         self._prefilling: deque[Sequence] = deque()
         self._finishes: list[tuple[int, int, Sequence]] = []  # A heap, by last step.
         self._decoding = self._context = 0  # Decoding sequences, and the sum of their lengths.
@@ -115,7 +122,7 @@ class Engine:
             self._plan()
 
     def _plan(self) -> None:
-        prompt_tokens = self._take_prompts(may_start=not self._preempt())
+        spec, prompt_tokens = self._spec, self._take_prompts(may_start=not self._preempt())
         if not prompt_tokens and not self._decoding:
             self._timer = None
             return
@@ -125,9 +132,10 @@ class Engine:
             room = (self.cache.capacity - self.cache.pinned_tokens) // self._decoding
             steps = min(self._finishes[0][0] - self._steps, max(1, room))
             self._planned = 1 if self._on_step else steps
-        seconds = self._decode_seconds(self._planned) or STEP_SECONDS * self._spec.slowdown
-        prefill = prompt_tokens * TOKEN_SECONDS + self._loading * OFFLOAD_TOKEN_SECONDS
-        seconds, self._loading = seconds + prefill * self._spec.slowdown, 0
+        seconds = self._decode_seconds(self._planned) or spec.step_seconds * spec.slowdown
+        prefill = prompt_tokens * spec.token_seconds + self._loading * spec.offload_token_seconds
+        prefill += self._attended * spec.attention_seconds
+        seconds, self._loading, self._attended = seconds + prefill * spec.slowdown, 0, 0
         if prompt_tokens:
             self.prefill_seconds += seconds
             self.prefill_tokens += prompt_tokens
@@ -136,7 +144,7 @@ class Engine:
 
     def _decode_seconds(self, steps: int) -> float:
         context = self._context + self._decoding * (steps - 1) / 2
-        step = STEP_SECONDS + TOKEN_SECONDS * self._decoding
+        step = self._spec.step_seconds + self._spec.token_seconds * self._decoding
         step += self._spec.context_token_seconds * context
         return steps * step * self._spec.slowdown
 
@@ -173,6 +181,8 @@ class Engine:
                 break
             else:
                 chunk = sequence.to_prefill
+            done = sequence.prompt.tokens + sequence.resumes_at - sequence.to_prefill
+            self._attended += chunk * (done + chunk / 2)
             sequence.to_prefill -= chunk
             taken += chunk
             sequence = may_start and taken < budget and self._start_next()

@@ -44,6 +44,7 @@ _OF_SWEEPS = (
     _Column("tokens_per_second", "tokens/s", 1, "{:,.0f}"),
     *(_Column(f"ttft_{n}", f"TTFT {n}", 1, "{:,.1f} s") for n in ("mean", "p50", "p90", "max")),
 )
+_OF_TYPED = tuple(_Column(f"typed_ttft_{n}", f"typed {n}", 1, "{:,.1f} s") for n in ("p50", "p90"))
 _REFUSED = _Column("refused", "refused", 1, "{:,}")
 _OF_SPLITS = (
     _Column("latency_mean", "request mean", 1, "{:,.2f} s"),
@@ -54,6 +55,7 @@ _CHARTED = ("hit_rate", "ttft_mean", "ttft_p99", "itl_mean", "top_share", "peak_
 
 def table(rows: list[Row]) -> str:
     columns: tuple[_Column, ...] = _OF_SWEEPS if "agents" in rows[0] else _COLUMNS
+    columns += _OF_TYPED if any("typed_ttft_p50" in row for row in rows) else ()
     columns += (_REFUSED,) if any(row["refused"] for row in rows) else ()
     columns += _OF_SPLITS if any(row.get("prefill_backends") for row in rows) else ()
     lines = [["strategy", *(column.title for column in columns)]]

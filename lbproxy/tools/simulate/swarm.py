@@ -10,15 +10,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from lbproxy.scheduler.prompt import Prompt, TurnKind
-from lbproxy.tools.simulate.engine import EngineSpec
 from lbproxy.tools.simulate.workload import Conversation, Turn, Workload, extend
 
-# Agents need models with small keys and values: a cache fits more tokens, and reads each sooner.
-BACKENDS, ENGINE = 4, EngineSpec(2_237_040, context_token_seconds=15e-9)
+BACKENDS = 4
 LONGEST_PAUSE = 10
 RAMP_SECONDS = 120
 WINDOW = (300, 1500)
 _GENERATED_SESSIONS = 300
+_TYPED_SHARE = 0.15  # As in the Claude Code sessions of WEKA's traces, like the pauses below.
 
 
 class Step(NamedTuple):
@@ -130,26 +129,31 @@ def swarm(sessions: Sequence[Session], agents: int, longest_pause: float, seed: 
     return Workload(sorted(conversations, key=lambda c: c.start), window=WINDOW)
 
 
-def generate_sessions(seed: int) -> list[Session]:
+def generate_sessions(seed: int, longest_prompt: int = 170_000) -> list[Session]:
     """Sessions like a coding agent's: about 95,000 tokens a turn, of which 3,000 are new."""
     random = Random(seed)
-    return [_generate(random) for _ in range(_GENERATED_SESSIONS)]
+    return [_generate(random, longest_prompt) for _ in range(_GENERATED_SESSIONS)]
 
 
-def _generate(random: Random) -> Session:
+def _generate(random: Random, longest_prompt: int) -> Session:
     def about(median: float, spread: float) -> int:
         return max(1, round(median * random.lognormvariate(0, spread)))
 
+    def step(builds_on: int | None, kept: int, tokens: int, is_typed: bool) -> Step:
+        reading, tool = 110 * random.lognormvariate(0, 1.7), 2 + 6 * random.lognormvariate(0, 1.9)
+        pause = 0 if builds_on is None else reading if is_typed else tool
+        output, calls_tool = min(8000, about(230, 1.1)), random.random() > _TYPED_SHARE
+        return Step(builds_on, kept, tokens, output, pause, True, is_typed, calls_tool)
+
     preamble = 12_000 + 50 * random.randrange(120)
-    steps = [Step(None, 0, preamble + min(120_000, about(20_000, 1.3)), about(230, 1.1), 0)]
+    steps = [step(None, 0, preamble + min(120_000, about(20_000, 1.3)), True)]
     for number in range(min(400, about(55, 0.9))):
         last = steps[-1]
         kept, new = last.prompt_tokens, last.output_tokens + min(30_000, about(450, 1.4))
-        if kept + new > 170_000:  # The history is summed up.
+        if kept + new > longest_prompt:  # The history is summed up.
             kept, new = preamble, about(15_000, 0.5)
         elif random.random() < 0.03:  # The tail is rewritten.
             cut = random.randrange(kept // 10)
             kept, new = kept - cut, new + cut
-        pause = 2 + 9 * random.lognormvariate(0, 1.8)
-        steps.append(Step(number, kept, kept + new, min(8000, about(230, 1.1)), pause))
+        steps.append(step(number, kept, kept + new, not last.calls_tool))
     return Session(preamble, steps)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lbproxy.tools.simulate import swarm, sweep
 from lbproxy.tools.simulate.engine import EngineSpec
+from lbproxy.tools.simulate.presets import PRESETS
 from lbproxy.tools.simulate.scenarios import SCENARIOS
 from lbproxy.tools.simulate.traces import TIME_UNITS, TraceError, read_traces
 from lbproxy.tools.simulate.workload import Workload
@@ -114,12 +115,12 @@ def _of_arrivals(name: str, workload: Workload, args: argparse.Namespace) -> Tra
     conversations = workload.conversations
     span, requests = conversations[-1].start - conversations[0].start, workload.requests
     facts = {"span_seconds": span, "arrival_rate": requests / span if span else None}
-    fleet = args.backends or _TRACE_BACKENDS, _engine(EngineSpec(), args)
+    fleet = args.backends or _TRACE_BACKENDS, _engine("8b", args)
     return Traffic(name, f"{requests:,} requests", {None: workload}, *fleet, facts=facts)
 
 
 def _of_sessions(name: str, sessions: list[swarm.Session], args: argparse.Namespace) -> Traffic:
-    backends, spec = args.backends or swarm.BACKENDS, _engine(swarm.ENGINE, args)
+    backends, spec = args.backends or swarm.BACKENDS, _engine("h100", args)
     if args.load != 1 or (args.requests and is_sweep(args)):
         option = "--load" if args.load != 1 else "--requests"
         raise TraceError(f"{option} does not apply to agents that wait for answers: use --agents")
@@ -148,7 +149,8 @@ def _counts(given: list[str]) -> list[int]:
     return sorted({*map(int, given)})
 
 
-def _engine(usual: EngineSpec, args: argparse.Namespace) -> EngineSpec:
+def _engine(default: str, args: argparse.Namespace) -> EngineSpec:
+    usual = PRESETS[args.engine or default]
     return replace(
         usual,
         cache_tokens=args.cache_tokens or usual.cache_tokens,

@@ -20,7 +20,7 @@ class Turn(NamedTuple):
     calls_tool: bool = False
     """Whether its answer ends in a tool call."""
     is_typed: bool = False
-    """Whether a person wrote it, in a session of an agent."""
+    """Whether its wait is also counted among the typed turns'."""
 
 
 class Conversation(NamedTuple):

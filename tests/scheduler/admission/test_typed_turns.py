@@ -3,7 +3,7 @@
 import pytest
 
 from lbproxy.scheduler.prompt import TurnKind
-from tests.scheduler.admission.test_admission import SIZE, Full, opening
+from tests.scheduler.admission.test_admission import SIZE, Full, going_on, opening
 from tests.scheduler.harness import Harness
 
 TOOL, TYPED = {"turn": TurnKind.TOOL}, {"turn": TurnKind.TYPED}
@@ -128,6 +128,19 @@ def test_a_finished_task_gives_up_its_place_if_people_take_longer_than_tools(rea
     assert cache.working_set == (1 + places) * SIZE
 
 
+def test_while_others_wait_a_place_is_kept_no_longer_than_it_takes_to_refill_the_cache():
+    fleet = Full()
+    for _ in range(2):  # Every pause lasts 200 s.
+        for resident in fleet.residents:
+            resident.reservation.release()
+        fleet.wait(200)
+        fleet.residents = [fleet.send(going_on(each.prompt)) for each in fleet.residents]
+    newcomer = fleet.send(opening("new"))
+    fleet.residents[0].reservation.release()
+    fleet.wait(60)
+    assert newcomer.reservation.waited == pytest.approx(45, abs=1)
+
+
 def test_time_in_the_queue_is_no_pause_and_costs_no_place():
     harness = with_tools(max_backend_inflight=1)
     working_set, prompt = harness.scheduler.placer.working_set, opening("kept", **TOOL)
@@ -142,4 +155,4 @@ def test_time_in_the_queue_is_no_pause_and_costs_no_place():
         blocker.release()
         waiting.reservation.ended_in_tool_call = True
         waiting.reservation.release()
-    assert working_set.pauses.residency_seconds == pytest.approx(1.4)
+    assert working_set.pauses.residency_seconds == pytest.approx(1.25)

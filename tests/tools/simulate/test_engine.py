@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from lbproxy.tools.simulate.clock import VirtualClock
-from lbproxy.tools.simulate.engine import STEP_SECONDS, TOKEN_SECONDS, Engine, EngineSpec, Sequence
+from lbproxy.tools.simulate.engine import Engine, EngineSpec, Sequence
 from lbproxy.tools.simulate.scenarios import EMPTY
 from lbproxy.tools.simulate.workload import extend
 
@@ -42,8 +42,22 @@ def test_a_prompt_costs_its_uncached_tokens():
     server.clock.run()
     warm = server.submit("a", 2000)
     server.clock.run()
-    assert cold.first_token == pytest.approx(STEP_SECONDS + 2000 * TOKEN_SECONDS)
-    assert warm.first_token - cold.finished == pytest.approx(STEP_SECONDS + TOKEN_SECONDS)
+    assert cold.first_token == pytest.approx(
+        EngineSpec.step_seconds + 2000 * EngineSpec.token_seconds
+    )
+    assert warm.first_token - cold.finished == pytest.approx(
+        EngineSpec.step_seconds + EngineSpec.token_seconds
+    )
+
+
+def test_a_token_costs_more_the_deeper_it_lies_however_the_prompt_is_chunked():
+    server = Server(attention_seconds=1e-9, step_seconds=0, token_seconds=0)
+    head = server.submit("a", 10_240)
+    server.clock.run()
+    whole = server.submit("a", 30_720)
+    server.clock.run()
+    assert head.first_token == pytest.approx(10_240**2 / 2 * 1e-9)
+    assert whole.first_token == pytest.approx(30_720**2 / 2 * 1e-9)
 
 
 def test_the_cache_evicts_the_least_recently_used_tail_first():

@@ -163,4 +163,6 @@ def test_a_sweep_says_how_many_agents_a_fleet_carries(command, tmp_path):
     assert (status, output.count("carries 6 agents, but not 40,")) == (0, 2)
     off, on = (int(line.split()[5].replace(",", "")) for line in output.splitlines()[5:7])
     assert on > 2 * off
+    typed_off, typed_on = (float(line.split()[-2]) for line in output.splitlines()[5:7])
+    assert ("typed p90" in output, typed_on < typed_off / 2) == (True, True)
     assert "Output tokens a second" in (tmp_path / "c.svg").read_text()

@@ -206,8 +206,8 @@ WEKA = {
     "tool_tokens": 200,
     "system_tokens": 56,
     "requests": [
-        weka_request(0, [*range(16)], api_time=4),
-        weka_request(9, [*range(24)], type="n"),
+        weka_request(0, [*range(16)], api_time=4, input_types=["text"], stop="tool_use"),
+        weka_request(9, [*range(24)], type="n", input_types=["tool_result"], stop="end_turn"),
         {"t": 10, "type": "subagent", "requests": [weka_request(0, [90, 91], think_time=1)]},
         weka_request(30, [*range(20), 50], think_time=3),
     ],
@@ -222,6 +222,7 @@ def test_a_weka_session_keeps_its_sizes_pauses_and_prefixes(tmp_path, indent):
     assert [turn.prompt.tokens for turn in (first, second, helper, last)] == [1033, 1545, 137, 1353]
     assert [turn.pause for turn in (first, second, helper)] == [5, 1, 3]
     assert (first.prompt.stream, second.prompt.stream) == (True, False)
+    assert [(t.is_typed, t.calls_tool) for t in (first, second)] == [(True, True), (False, False)]
     assert second.prompt.blocks[:5] == first.prompt.blocks == last.prompt.blocks[:5]
     assert last.prompt.blocks[5] not in second.prompt.blocks
     assert helper.prompt.blocks[0] not in first.prompt.blocks

@@ -8,7 +8,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest as xxh3
 
 from lbproxy.observe.trace_outline import LoggedOutline
-from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt
+from lbproxy.scheduler.prompt import DEFAULT_TENANT, Prompt, TurnKind
 from lbproxy.tools.simulate.workload import Conversation, Turn
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -33,6 +33,7 @@ class LogRow(msgspec.Struct):
     affinity: str | None = None
     prefix_key: str | None = None
     outline: LoggedOutline | None = None
+    turn: TurnKind = TurnKind.OTHER
 
     def conversation(self) -> Conversation:
         if self.arrived_at > 1e11:
@@ -51,11 +52,13 @@ class LogRow(msgspec.Struct):
             stream=self.stream,
             priority=self.priority,
             tenant=self.tenant,
+            turn=self.turn,
             outline=self.outline.outline(self.prompt_tokens) if self.outline else None,
         )
         if len(set(prompt.blocks)) < len(ends):
             raise ValueError("`blocks` holds one hash twice")
-        return Conversation(self.arrived_at, [Turn(prompt, self.output_tokens)])
+        turn = Turn(prompt, self.output_tokens, is_typed=prompt.ends_in_user_text)
+        return Conversation(self.arrived_at, [turn])
 
 
 class MooncakeRow(msgspec.Struct):

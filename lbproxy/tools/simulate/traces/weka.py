@@ -22,6 +22,8 @@ class _Request(msgspec.Struct):
     hash_ids: list[int | str] = []
     api_time: _Seconds | None = None
     think_time: _Seconds | None = None
+    input_types: list[str] | None = None
+    stop: str | None = None
     requests: "list[_Request] | None" = None
     """Those of a sub-agent, for which this entry stands."""
 
@@ -53,7 +55,10 @@ class WekaTrace(msgspec.Struct):
             if base is not None and blocks and blocks == len(requests[base].hash_ids):
                 kept = steps[base].prompt_tokens  # Its last, partial block has no id.
             sizes = (kept, max(1, request.prompt_tokens), request.out)
-            steps.append(Step(base, *sizes, pause, stream=request.type != "n"))
+            kinds = request.input_types or ()
+            is_typed = "text" in kinds and "tool_result" not in kinds
+            turn = (request.type != "n", is_typed, request.stop in ("tool_use", None))
+            steps.append(Step(base, *sizes, pause, *turn))
         return Session((self.tool_tokens or 0) + (self.system_tokens or 0), steps)
 
 
