@@ -41,8 +41,8 @@ class _Stretches(msgspec.Struct, gc=False):
 
     computed: int
     """The leading tokens that some backend had computed."""
-    was_reset: bool
-    """Whether the cache that had those last has been emptied since."""
+    reset_from: int
+    """From here on, the cache that had those last has been emptied since."""
     change: Change | None
     # Of its latest attempt.
     backend: Backend
@@ -75,9 +75,12 @@ class Misses:
             first.backend, first.cache_id = backend, cache_id
             first.sent_here = min(sent_here, first.computed)
             return sent_here
-        computed, last_id = entry.last_copy
+        start, computed, last_id = entry.last_copy
         last_cache = self._caches.get((backend.is_prefiller, last_id))
-        was_reset = last_cache is not None and last_cache.id != last_id
+        if last_cache is None or last_cache.id == last_id:
+            reset_from = prompt.tokens
+        else:  # What comes before `start` has gone to a live cache since, but this one lost it too.
+            reset_from = 0 if last_cache is backend.cache else start
         change = None
         if outline := prompt.outline:
             if not entry.continues:
@@ -87,7 +90,7 @@ class Misses:
             computed = sent_here = change.tokens
             change = None
         self._open[id(prompt)] = _Stretches(
-            computed, was_reset, change, backend, cache_id, sent_here
+            computed, reset_from, change, backend, cache_id, sent_here
         )
         return sent_here
 
@@ -111,7 +114,8 @@ class Misses:
             change, changed, evicted = change or moved_up, changed + evicted, 0
         if not (evicted or elsewhere or changed):
             return None
-        moved, reset = (0, elsewhere) if known.was_reset else (elsewhere, 0)
+        reset = min(elsewhere, max(0, known.computed - known.reset_from))
+        moved = elsewhere - reset
         if known.backend.cache.id != known.cache_id:  # The restart was noticed only since.
             evicted, reset = 0, reset + evicted
         scale = (tokens - cached) / (prompt.tokens - found)

@@ -143,6 +143,8 @@ def _fleet_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     for pool in (fleet.splitter.decoders, fleet.splitter.prefillers):
         for model, tenant, depth in pool.queue.depths():
             depths[recorder.labels(model, tenant)] += depth
+        for waiter in pool.backpressure.waiters:
+            depths[recorder.labels(waiter.prompt.model, waiter.prompt.tenant)] += 1
     yield _family("queue_depth", "Requests waiting in the proxy.", "model tenant", depths)
     demand = fleet.scheduler.admission.demand([*fleet.catalog.named] or [None])
     by_label = {model or OTHER: each for model, each in demand.items()}
@@ -171,6 +173,7 @@ def _request_families(fleet: Fleet, recorder: Recorder) -> Iterator[Metric]:
     yield _family("alias_requests_total", "Requests for an alias.", "alias model", aliased)
     yield _histogram("ttft_seconds", "Time to a stream's first output.", recorder.ttft)
     yield _histogram("model_ttft_seconds", "The same, by model.", recorder.model_ttft)
+    yield _histogram("typed_ttft_seconds", "The same, of typed turns.", recorder.typed_ttft)
     yield _histogram("request_duration_seconds", "Time to an answer's end.", recorder.duration)
     yield _histogram("queue_wait_seconds", "Time waited before a placement.", recorder.queue_wait)
     yield _histogram("ring_steps", "Backends skipped as over the bound.", recorder.ring_steps)

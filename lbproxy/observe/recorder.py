@@ -77,6 +77,7 @@ class Recorder:
         self.model_ttft: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(_SECONDS))
         self._unloaded: dict[str, asyncio.TimerHandle] = {}
         self.ttft, self.duration = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.typed_ttft = Histogram(_SECONDS)
         self.queue_wait = Histogram((0, *_SECONDS))
         self.ring_steps = Histogram((0, 1, 2, 4, 8, 16, 32, 64))
 
@@ -119,6 +120,8 @@ class Recorder:
             if record.ttft is not None:
                 self.ttft.observe(record.ttft)
                 self.model_ttft[model].observe(record.ttft)
+                if prompt and prompt.ends_in_user_text:
+                    self.typed_ttft.observe(record.ttft)
         miss = self._bill(model, tenant, prompt, record) if prompt else None
         if self._log:
             self._log.write(prompt, record, miss)

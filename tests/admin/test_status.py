@@ -1,6 +1,7 @@
 """What /admin/status says of errors, events, waits, caches, tenants and aliases."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -95,6 +96,65 @@ async def test_a_tenant_waits_in_one_lane_whatever_its_priorities(lab):
     assert queue["holds"] == {"max_backend_inflight": 1}
     for call in calls:
         call.cancel()
+
+
+async def test_typed_turns_are_timed_and_counted_apart(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend], max_backend_inflight=1)
+    typed = chat(stream=True, tools=[{"name": "f"}])
+    result = typed | {"messages": [*typed["messages"], {"role": "tool", "content": "ok"}]}
+    await proxy.post(result)
+    assert (await status_of(proxy))["typed_ttft"] is None
+    await proxy.post(typed)
+    await proxy.reaches("ttft_seconds_count", 2)
+    assert await proxy.metric("typed_ttft_seconds_count") == 1
+    assert (await status_of(proxy))["typed_ttft"] == await proxy.metric("typed_ttft_seconds_sum")
+
+    backend.behave = hold
+    calls = [proxy.begin(result)]
+    await until(lambda: len(backend.requests) == 3)
+    calls += [proxy.begin(body) for body in (result, result, typed)]
+    await proxy.reaches("queue_depth", 3)
+    (lane,) = (await status_of(proxy))["queue"]["lanes"]
+    assert (lane["depth"], lane["typed"], lane["longest_typed_wait"] > 0) == (3, 1, True)
+    for call in calls:
+        call.cancel()
+
+
+async def test_requests_behind_a_backends_own_queue_count_as_waiting(lab):
+    backend = await lab.backend(behave=hold)
+    proxy = await lab.proxy([backend])
+    calls = [proxy.begin(chat(stream=True)) for _ in range(4)]
+    await until(lambda: len(backend.requests) == 4)
+    backend.metrics = (
+        "vllm:prefix_cache_queries_total 0\nvllm:prefix_cache_hits_total 0\n"
+        "vllm:num_requests_running 1\nvllm:num_requests_waiting 3\n"
+    )
+    await until(lambda: proxy.core.fleet.scheduler.backpressure.windows)
+    calls += [proxy.begin(chat(stream=True)) for _ in range(2)]
+    await proxy.reaches("queue_depth", 2, model="m")
+    queue, why = (await status_of(proxy))["queue"], "its backend has a queue of its own"
+    assert (queue["depth"], queue["in_load"], queue["lanes"][0]["why"]) == (2, 2, why)
+    explained = json.loads((await proxy.post(None, "/admin/explain")).body)
+    assert explained["wait"] == {"why": why, "waiting": 2, "timeout": None}
+    for call in calls:
+        call.cancel()
+
+
+async def test_hits_in_an_offload_tier_are_no_thrashing(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend])
+    (member,) = proxy.core.fleet.members.values()
+    for turn in range(8):
+        await proxy.where(chat("abcd" * 10_000))
+        backend.metrics = (
+            f"vllm:prefix_cache_queries_total {10_000 * turn}\nvllm:prefix_cache_hits_total 0\n"
+            f"vllm:external_prefix_cache_hits_total {10_000 * min(turn, 3)}\n"
+        )
+        await proxy.core.fleet.prober.read_metrics(member, urgent=True)
+        (described,) = (await end_step(proxy))["backends"]
+        assert turn > 3 or not described["thrashing"]
+    assert described["thrashing"]
 
 
 async def test_models_on_the_same_backends_are_one_pool_of_caches(lab):

@@ -53,6 +53,7 @@ async def test_a_long_stream_shows_its_ttft_before_it_ends(lab, page):
     await expect(page.get_by_role("region", name="Mean TTFT")).to_contain_text("ms")
     await expect(page.get_by_role("status")).to_have_text("Clients are being served")
     response.close()
+    await expect(page.get_by_role("region", name="Mean TTFT")).to_contain_text("typed turns: ")
 
 
 async def test_explains_text_and_json_without_calling_a_backend(lab, page):
@@ -95,7 +96,7 @@ async def test_a_cap_is_shown_with_one_row_for_a_tenant_and_in_the_explanation(l
 
     why = "backends are at their cap (MAX_BACKEND_INFLIGHT=1)"
     await expect(page.locator("#lanes td")).to_contain_text(
-        ["default", "m", "3", "s", "1 to 3", why]
+        ["default", "m", "3", "s", "3, up to", "1 to 3", why]
     )
     await expect(page.locator("#lanes tbody tr")).to_have_count(1)
     await expect(row(page, backend)).to_contain_text("at its cap of 1")

@@ -3,7 +3,7 @@
 import { MEASURES, measure, spark } from "./charts.js";
 import { isServing } from "./condition.js";
 import { $, el, fill, small } from "./dom.js";
-import { count, number, percent, sum } from "./format.js";
+import { count, duration, number, percent, sum } from "./format.js";
 import { waitingInAll } from "./queue.js";
 
 const tile = (title, value, detail, curve, tone) => el("section", { "aria-label": title },
@@ -28,8 +28,8 @@ export function renderTiles(status) {
     tile("Retried · resumed", `${number(retries)} · ${number(resumed)}`, "in a minute",
       spark(outcomes.history.map(step => step[4] + step[5])), retries + resumed ? "warn" : null),
     trend("Requests/s", "rate",
-      `${number(sum(backends.map(backend => backend.load)))} open, ${number(waitingInAll(status))} waiting`),
-    trend("Mean TTFT", "ttft", "of streams"),
+      `${number(sum(backends.map(backend => backend.load)) - status.queue.in_load)} open, ${number(waitingInAll(status))} waiting`),
+    trend("Mean TTFT", "ttft", status.typed_ttft === null ? "of streams" : `typed turns: ${duration(status.typed_ttft)}`),
     trend("Cache hits", "cache", "of prompt tokens"),
     tile("Backends serving", el("span", {}, number(serving), small(` of ${number(backends.length)}`)),
       drained ? `${number(drained)} drained` : count(new Set(backends.flatMap(b => b.models ?? [])).size, "model"),

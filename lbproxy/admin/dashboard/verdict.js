@@ -15,7 +15,8 @@ export function renderVerdict(status) {
   return ofTheFleet(status) ?? ofRequests(status) ?? ofService(status);
 }
 
-const openInAll = status => sum(status.backends.map(backend => backend.inflight)) + waitingInAll(status);
+const openInAll = status =>
+  sum(status.backends.map(backend => backend.inflight)) + waitingInAll(status) - status.queue.in_load;
 
 /** States in which no request can be expected to go well. */
 function ofTheFleet(status) {

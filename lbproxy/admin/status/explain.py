@@ -38,7 +38,7 @@ def explain(
             explanation["candidates"] = _ranked(candidates, choice)
             if fleet.has_roles:
                 explanation["may_split"] = _may_split(fleet.splitter, prompt, candidates, choice)
-        explanation["wait"] = _wait(scheduler, prompt, preview[0] if preview else None)
+        explanation["wait"] = _wait(scheduler, prompt, preview)
         if fields is not None and (
             fault := fault_of(fields, prompt, _context(fleet, prompt.model))
         ):
@@ -75,14 +75,16 @@ def _may_split(splitter: Splitter, prompt: Prompt, candidates: Candidates, choic
 
 
 def _wait(
-    scheduler: Scheduler, prompt: Prompt, candidates: Candidates | None
+    scheduler: Scheduler, prompt: Prompt, preview: tuple[Candidates, Choice] | None
 ) -> dict[str, Any] | None:
     """Raises the `ProxyError` of a request that could neither go nor wait."""
     policy, model = scheduler.policy, prompt.model
     if why := scheduler.why_wait(prompt):
         others = len(scheduler.admission.demand([model])[model].waiting)
         return {"why": why, "waiting": others, "timeout": policy.max_cache_wait}
-    if not scheduler.would_queue(prompt, candidates):
+    if not scheduler.would_queue(prompt, preview[0] if preview else None):
+        if preview and (others := scheduler.backpressure.waiting_for(preview[1].backend)):
+            return {"why": waiting.BACKEND_HAS_QUEUE, "waiting": others, "timeout": None}
         return None
     timeout: float | None = policy.queue_timeout
     if not scheduler.placer.eligible(model, (), None).members:

@@ -55,7 +55,9 @@ class BackendHistory:
         self.steps.append(
             step := Step(tally.final_choices - self.tally.final_choices, prompt, cached)
         )
-        self.hits.add(self.tally, tally, prompt, cached)
+        # A hit in an offload tier is no loss, though the step leaves it out.
+        reading = old and stats and not stats.restarted_since(old) and stats.reading_since(old)
+        self.hits.add(self.tally, tally, *(reading[:2] if reading else (prompt, cached)))
         self.tally, self.stats = copy.copy(tally), stats
         return step
 
@@ -71,6 +73,8 @@ class History:
         self.decisions: deque[dict[str, int]] = deque([{}], maxlen=STEPS + 1)
         """The running totals by reason at the end of each step."""
         self.splits: deque[Counter[Verdict]] = deque([Counter()], maxlen=MINUTE_STEPS + 1)
+        self._typed: deque[tuple[float, int]] = deque([(0, 0)], maxlen=MINUTE_STEPS + 1)
+        """The running totals of typed turns' TTFT: its sum, and their number."""
         self.step_listeners: list[Callable[[], None]] = []
         self._fleet, self._recorder, self._progress = fleet, recorder, progress
 
@@ -92,12 +96,21 @@ class History:
         self.fleet_steps.append(total)
         self.queue_depths.append(waiting.depth(self._fleet.splitter))
         self.splits.append(self._fleet.splitter.outcomes.copy())
+        self._typed.append(self._typed_totals())
         self.decisions.append(dict(self._recorder.decisions))
         for name in self._recorder.tallies.keys() - {m.name for m in self._fleet.members.values()}:
             del self._recorder.tallies[name]
         for listener in self.step_listeners:
             await asyncio.sleep(0)
             listener()
+
+    def typed_ttft(self) -> float | None:
+        """The mean, of the streamed turns that a user typed and that ended in the last minute."""
+        (seconds, turns), (earlier_seconds, earlier_turns) = self._typed_totals(), self._typed[0]
+        return (seconds - earlier_seconds) / more if (more := turns - earlier_turns) else None
+
+    def _typed_totals(self) -> tuple[float, int]:
+        return self._recorder.typed_ttft.sum, sum(self._recorder.typed_ttft.counts)
 
     def _end_step_of(self, member: Member, streams: int, seconds: float) -> Step:
         history, tally = self.backends[member.name], self._recorder.tallies[member.name]

@@ -25,7 +25,7 @@ class Hits:
         self._queried = self._found = 0.0  # By its counters, or by our prediction if it has none.
         self._lost_shares, self._found_shares = deque([0.0], maxlen=2), deque([1.0], maxlen=2)
 
-    def add(self, was: Tally, now: Tally, queried: int, found: int) -> None:
+    def add(self, was: Tally, now: Tally, queried: float, found: float) -> None:
         self._sent = MEMORY * self._sent + now.estimated_tokens - was.estimated_tokens
         self._sent_before = MEMORY * self._sent_before + now.sent_before - was.sent_before
         self._predicted = MEMORY * self._predicted + now.predicted_hits - was.predicted_hits

@@ -90,6 +90,7 @@ class Status:
                 for reason, count in self._recorder.decisions.items()
             },
             "history": list(self.history.fleet_steps),
+            "typed_ttft": self.history.typed_ttft(),
             "step_seconds": STEP_SECONDS,
             **tenants,
             "aliases": self.aliases.summary(),

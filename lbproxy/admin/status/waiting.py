@@ -1,6 +1,7 @@
 """Who waits, for a backend or for room in a cache, and why."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
 from typing import Any
@@ -15,6 +16,7 @@ _LIMITS = {
     "prefill_budget": "backends have used their prefill budget (PREFILL_BUDGET={})",
     "prefill_delay_factor": "backends rest between prefills (PREFILL_DELAY_FACTOR={})",
 }
+BACKEND_HAS_QUEUE = "its backend has a queue of its own"
 _NO_ROOM = "the caches have no room for more conversations"
 
 
@@ -43,14 +45,16 @@ def why_queued(scheduler: Scheduler, model: str | None) -> str:
 
 
 def depth(splitter: Splitter) -> int:
-    """The prefill pool's queue is in use while there is no decoder."""
-    return splitter.decoders.queue.count + splitter.prefillers.queue.count
+    """The requests that wait for a backend. The prefill pool has some while no decoder is up."""
+    pools = (splitter.decoders, splitter.prefillers)
+    return sum(pool.queue.count + len(pool.backpressure.waiters) for pool in pools)
 
 
 def summary(splitter: Splitter, now: float) -> dict[str, Any]:
-    decoders = splitter.decoders
+    decoders, prefillers = splitter.decoders, splitter.prefillers
     return {
         "depth": depth(splitter),
+        "in_load": len(decoders.backpressure.waiters) + len(prefillers.backpressure.waiters),
         "cache_waiting": sum(not waiter.is_remote for waiter in decoders.admission.waiters),
         "limit": decoders.policy.max_queue,
         "holds": limits_of(decoders),
@@ -58,30 +62,53 @@ def summary(splitter: Splitter, now: float) -> dict[str, Any]:
     }
 
 
+@dataclass(slots=True)
+class _Lane:
+    """The waiting requests of one model and tenant."""
+
+    for_backend: list[Waiter] = field(default_factory=list)
+    behind_backends_queue: list[Waiter] = field(default_factory=list)
+    for_cache: list[Waiter] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.for_backend) + len(self.behind_backends_queue) + len(self.for_cache)
+
+    def describe(self, why_no_backend: str, now: float) -> dict[str, Any]:
+        waits = {
+            why_no_backend: self.for_backend,
+            BACKEND_HAS_QUEUE: self.behind_backends_queue,
+            _NO_ROOM: self.for_cache,
+        }
+        waiters = [*chain(*waits.values())]
+        priorities = [waiter.prompt.priority for waiter in waiters]
+        typed = [waiter.since for waiter in waiters if waiter.prompt.ends_in_user_text]
+        return {
+            "depth": len(waiters) - len(self.for_cache),
+            "cache_waiting": len(self.for_cache),
+            "priorities": [min(priorities), max(priorities)],
+            "longest_wait": now - min(waiter.since for waiter in waiters),
+            "typed": len(typed),
+            "longest_typed_wait": now - min(typed, default=now),
+            "why": "; ".join(why for why, those in waits.items() if those and why),
+        }
+
+
 def _lanes(splitter: Splitter, now: float) -> dict[str, Any]:
-    """A lane for each pair of model and tenant, the longest first."""
-    for_cache, pools = splitter.decoders.admission.waiters, (splitter.decoders, splitter.prefillers)
-    by_pair: defaultdict[tuple[str | None, str], list[Waiter]] = defaultdict(list)
-    for waiter in chain(for_cache, *(pool.queue.waiters() for pool in pools)):
+    """The longest come first."""
+    lanes: defaultdict[tuple[str | None, str], _Lane] = defaultdict(_Lane)
+    for waiter in splitter.decoders.admission.waiters:
         if not waiter.is_remote:
-            by_pair[waiter.prompt.model, waiter.prompt.tenant].append(waiter)
-    longest = sorted(by_pair.items(), key=lambda each: -len(each[1]))[:MAX_LANES]
+            lanes[waiter.prompt.model, waiter.prompt.tenant].for_cache.append(waiter)
+    for pool in (splitter.decoders, splitter.prefillers):
+        for waiter in pool.queue.waiters():
+            lanes[waiter.prompt.model, waiter.prompt.tenant].for_backend.append(waiter)
+        for waiter in pool.backpressure.waiters:
+            lanes[waiter.prompt.model, waiter.prompt.tenant].behind_backends_queue.append(waiter)
+    longest = sorted(lanes.items(), key=lambda each: -len(each[1]))[:MAX_LANES]
     models = {model for (model, _), _ in longest}
     why = {model: why_queued(splitter.scheduler_for(model), model) for model in models}
-    described = []
-    for (model, tenant), waiters in longest:
-        queued = sum(waiter not in for_cache for waiter in waiters)
-        priorities = [waiter.prompt.priority for waiter in waiters]
-        causes = (why[model] if queued else "", _NO_ROOM if queued < len(waiters) else "")
-        described.append(
-            {
-                "model": model,
-                "tenant": tenant,
-                "depth": queued,
-                "cache_waiting": len(waiters) - queued,
-                "priorities": [min(priorities), max(priorities)],
-                "longest_wait": now - min(waiter.since for waiter in waiters),
-                "why": "; ".join(filter(None, causes)),
-            }
-        )
-    return {"lanes": described, "more_lanes": len(by_pair) - len(described)}
+    described = [
+        {"model": model, "tenant": tenant} | lane.describe(why[model], now)
+        for (model, tenant), lane in longest
+    ]
+    return {"lanes": described, "more_lanes": len(lanes) - len(described)}

@@ -121,7 +121,7 @@ class Entry(msgspec.Struct, gc=False):
     new_tokens: int
     matched_tokens: int
     continues: bool
-    last_copy: tuple[int, int]
+    last_copy: tuple[int, int, int]
     """These three are the `Match`'s from before the placement, which explain a cache miss."""
     residency: Residency | None = None
 
@@ -159,12 +159,16 @@ class Match:
             sent = blocks
         return sent
 
-    def last_copy(self) -> tuple[int, int]:
-        """The leading tokens that any backend has computed, and the id of their latest cache."""
+    def last_copy(self) -> tuple[int, int, int]:
+        """The furthest tokens that a backend has computed: their start, their end, their cache."""
+        end = cache_id = 0
         for node, _, tokens in reversed(self.path):
-            for cache_id in reversed(node.copies):
-                return tokens, cache_id
-        return 0, 0
+            latest = next(reversed(node.copies), 0)
+            if not cache_id:
+                end, cache_id = tokens, latest
+            elif latest != cache_id:
+                return tokens, end, cache_id
+        return 0, end if cache_id else 0, cache_id
 
     def live_on(self, backend: Backend) -> int:
         """The leading tokens that are in the backend's working set."""

@@ -94,14 +94,20 @@ class Clients:
             for _ in range(random.randint(30, 60)):
                 clock = f"It is {datetime.now():%H:%M:%S.%f}. " * self.has_clock
                 system["content"] = clock + "You are a coding agent."
-                await self._turn(http, messages, random.randint(20, 60), random.randint(20, 60))
+                said, answered = random.randint(20, 60), random.randint(20, 60)
+                await self._turn(http, messages, said, answered, role="tool")
                 await asyncio.sleep(random.uniform(0.3, 1))
 
     async def _turn(
-        self, http: aiohttp.ClientSession, messages: Messages, said: int, answered: int
+        self,
+        http: aiohttp.ClientSession,
+        messages: Messages,
+        said: int,
+        answered: int,
+        role: str = "user",
     ) -> None:
         """`said` and `answered` are in tokens."""
-        messages.append({"role": "user", "content": _text(said)})
+        messages.append({"role": role, "content": _text(said)})
         body = {"model": MODEL, "messages": messages, "max_tokens": answered, "stream": True}
         body["stream_options"] = {"include_usage": True}
         try:
