@@ -1,6 +1,8 @@
-"""Simulates what holding requests gains and costs, on 8 backends. docs/queueing.md has the results.
+"""Simulates what a queue in the proxy gains and costs. docs/queueing.md has the results.
 
-python benchmarks/queueing.py [priority] [fairness] [order] [budget] [delay]
+python benchmarks/queueing.py [batch] [priority] [fairness] [order] [budget] [delay]
+
+With `max_queue=0` nothing can wait in the proxy, which is the baseline.
 """
 
 import sys
@@ -20,7 +22,7 @@ from lbproxy.tools.simulate.cluster import Cluster
 from lbproxy.tools.simulate.engine import EngineSpec
 from lbproxy.tools.simulate.report import table
 from lbproxy.tools.simulate.results import Results
-from lbproxy.tools.simulate.scenarios import EMPTY, SCENARIOS, Scenario
+from lbproxy.tools.simulate.scenarios import EMPTY, SCENARIOS, Scenario, batch_beside_chats
 from lbproxy.tools.simulate.simulation import Simulation
 from lbproxy.tools.simulate.workload import Turn, Workload, extend
 
@@ -29,7 +31,7 @@ REQUESTS = 12_000
 
 
 class CountsEveryToken(Scheduler):
-    """Sees no prefixes, so its budget is charged for cached tokens too."""
+    """Sees no prefixes, so its budget counts cached tokens too."""
 
     def place(self, prompt: Prompt, *args: Any) -> Any:
         return super().place(Prompt(tokens=prompt.tokens, stream=True), *args)
@@ -39,7 +41,12 @@ class CountsEveryToken(Scheduler):
 
 
 def play(
-    workload: Workload, *, chunked: bool = True, kind: type[Scheduler] = Scheduler, **values: object
+    workload: Workload,
+    *,
+    backends: int = BACKENDS,
+    chunked: bool = True,
+    kind: type[Scheduler] = Scheduler,
+    **values: object,
 ) -> Results:
     settings = Settings.from_values(values)
 
@@ -47,7 +54,7 @@ def play(
         strategy, order = make_strategy(settings.strategy), make_order(settings.queue_order)
         return kind(settings.policy(), strategy, clock, order)
 
-    cluster = Cluster([EngineSpec(chunked_prefill=chunked)] * BACKENDS)
+    cluster = Cluster([EngineSpec(chunked_prefill=chunked)] * backends)
     return Simulation(workload, cluster, make_scheduler, seed=1).run()
 
 
@@ -60,11 +67,22 @@ def built(name: str) -> Workload:
     return SCENARIOS[name].build(1, BACKENDS, REQUESTS)
 
 
+def batch() -> None:
+    runs = {
+        f"{name}, {'' if stream else 'not '}streamed": play(
+            batch_beside_chats(1, 1, stream=stream), backends=1, max_queue=limit
+        )
+        for stream in (True, False)
+        for name, limit in (("no queue", 0), ("defaults", 10_000))
+    }
+    show("A batch job with 200 requests open, and a chat each second, on one backend", runs)
+
+
 def priority() -> None:
     workload = built("priorities")
     urgent = Workload([c for c in workload.conversations if c.turns[0].prompt.priority < 0])
-    runs = {"the urgent tenth alone": play(urgent), "no limit": play(workload)}
-    for cap, budget in ((64, 0), (0, 4096), (64, 4096), (64, 2048), (32, 4096)):
+    runs = {"the urgent tenth alone": play(urgent), "no queue": play(workload, max_queue=0)}
+    for cap, budget in ((0, 0), (0, 4096), (64, 4096), (32, 4096)):
         results = play(workload, max_backend_inflight=cap, prefill_budget=budget)
         runs[f"cap {cap or 'off'}, budget {budget or 'off'}"] = results
     show("Twice the fleet's capacity, a tenth of it urgent", runs)
@@ -84,22 +102,22 @@ def fairness() -> None:
         workload = Scenario("", source, SCENARIOS["flood"].rate).build(1, BACKENDS, REQUESTS)
         seconds = workload.conversations[-1].start
         sent = Counter(requests[0].prompt.tenant for _, requests in workload.conversations)
-        for cap in (0, 64):
-            samples = play(workload, max_backend_inflight=cap, max_queue=1000).samples
-            served = Counter(s.turn.prompt.tenant for s in samples if 20 < s.finished < seconds)
+        for limit in (0, 10_000):
+            samples = play(workload, max_queue=limit).samples
+            served = Counter(s.tenant for s in samples if 20 < s.finished < seconds)
             rates = (
                 f"{tenant} {sent[tenant] / seconds:5.1f} -> {served[tenant] / (seconds - 20):4.1f}"
                 for tenant in ("steady", "flood")
             )
-            print(f"cap {cap or 'off':3}", *rates, sep="   ")
+            print("defaults" if limit else "no queue", *rates, sep="   ")
     print()
 
 
 def order() -> None:
     workload = SCENARIOS["unshared"].build(1, BACKENDS, 4000).scaled(2.2)
-    runs = {"no limit": play(workload)}
+    runs = {"no queue": play(workload, max_queue=0)}
     for name in ("first-come", "shortest-first"):
-        runs[name] = play(workload, max_backend_inflight=64, queue_order=name)
+        runs[name] = play(workload, queue_order=name)
     show("A minute of overload, with prompts of very unequal length", runs)
 
 
@@ -139,7 +157,7 @@ def delay() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (priority, fairness, order, budget, delay)}
+    parts = {part.__name__: part for part in (batch, priority, fairness, order, budget, delay)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"{', '.join(unknown)}: expected any of {', '.join(parts)}")
     for name in sys.argv[1:] or parts:
