@@ -150,7 +150,8 @@ class Prober:
         if tokens > 0 and seconds > 0 and len(transfers) == 1:
             member.backend.prefill.learn(tokens, seconds)
         scheduler = self._scheduler_of(member.backend)
-        scheduler.read_queue(member.backend, stats.running or 0, stats.waiting or 0)
+        queued = max(0, (stats.waiting or 0) - stats.deferred)
+        scheduler.read_queue(member.backend, (stats.running or 0) + stats.deferred, queued)
         if reading := stats.reading_since(earlier):
             scheduler.read_cache(member.backend, reading)
 

@@ -16,7 +16,7 @@ Cards = dict[str, dict[str, Any]]
 _SAMPLE = re.compile(
     rb"\n(process_start_time_seconds|vllm:(?:(?:cache|kv_offload)_config_info|engine_sleep_state"
     rb"|(?:prompt|generation)_tokens_total|prefix_cache_(?:queries|hits)_total"
-    rb"|external_prefix_cache_hits_total|num_requests_(?:running|waiting)"
+    rb"|external_prefix_cache_hits_total|num_requests_(?:running|waiting|waiting_by_reason)"
     rb"|nixl_(?:bytes_transferred_sum|num_failed_transfers_total)"
     rb"|prompt_tokens_cached_by_source_total"
     rb"|request_prefill_(?:time_seconds|kv_computed_tokens)_sum))(\{.*\})? +(\S+)"
@@ -42,6 +42,8 @@ class EngineStats:
     external_hits: float | None = None
     running: float | None = None
     waiting: float | None = None
+    deferred: float = 0
+    """Of those waiting, the ones that others pass: for a LoRA slot, a KV transfer or a grammar."""
     prefill_seconds: float | None = None
     prefill_tokens: float | None = None
     pulled_bytes: float | None = None
@@ -148,6 +150,8 @@ def parse_metrics(page: bytes, rank: int | None = None) -> EngineStats:
         elif name == "prompt_tokens_cached_by_source_total":
             if labels.get("source") == "p2p":
                 stats.pulled_tokens = (stats.pulled_tokens or 0) + value
+        elif name == "num_requests_waiting_by_reason":
+            stats.deferred += value if labels.get("reason") == "deferred" else 0
         elif name == "kv_offload_config_info":
             tokens = _number(labels, "cpu_kv_cache_size_tokens")
             stats.offload_tokens = (stats.offload_tokens or 0) + tokens or None
