@@ -24,6 +24,7 @@ from lbproxy.proxy.keep_alives import KeepAlives
 from lbproxy.proxy.stall_monitor import StallMonitor
 from lbproxy.settings import Settings
 from lbproxy.tenants.access import bearer_line
+from lbproxy.tenants.prompt_count import PromptCounter
 from lbproxy.upstream.pool import Pool
 from lbproxy.workers.buffer_ledger import BufferLedger
 
@@ -70,6 +71,7 @@ class Relay:
             Backends(self._pool, self._monitor),
             Buffer(*sizes, settings.client_timeout, ledger),
             KeepAlives(settings.stream_keepalive),
+            PromptCounter(self._pool),
         )
         self._services.backends.credentials = bearer_line(settings.backend_api_key)
         self.handler = Handler(Config.of(settings), self._services)

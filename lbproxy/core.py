@@ -56,7 +56,8 @@ class LocalCore:
             RequestLog(settings.log_format) if settings.log_level in ("debug", "info") else None,
             _open_trace(settings),
         )
-        self.dispatcher.observers += (Accounts(self.limits), recorder)
+        self._accounts = Accounts(self.limits, fleet, self.dispatcher.stored, recorder.finished)
+        self.dispatcher.observers += (self._accounts, recorder)
         self.status = Status(self.dispatcher, recorder, self.limits, self.reloader)
         self.metrics = Metrics(fleet, recorder, self.reloader)
         self.site = Site(fleet, self.metrics, self.status, self.reloader, self._control)
@@ -78,7 +79,10 @@ class LocalCore:
         terms = {n: settings.tenant(n) for n in (*tenants, *settings.api_keys.values()) if n}
         self._recorder.tenants.update(terms)
         self.limits.configure(
-            {name: Rates(t.requests_per_minute, t.tokens_per_minute) for name, t in terms.items()}
+            {
+                name: Rates(t.requests_per_minute, t.tokens_per_minute, t.max_open_requests)
+                for name, t in terms.items()
+            }
         )
         self.status.aliases.shares = settings.models_file or {}
         prober.credentials = bearer_line(settings.backend_api_key)
@@ -88,6 +92,9 @@ class LocalCore:
         self, stored_id: str, tenant: str, credentials: bytes
     ) -> list[list[str]]:
         return await self.dispatcher.stored.models(stored_id, tenant, credentials)
+
+    async def has_model(self, model: str) -> bool:
+        return model in self.fleet.catalog.named
 
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         return self._control.commands.seconds_paused(model, of_last)
@@ -108,6 +115,7 @@ class LocalCore:
         for task in self._tasks:
             task.cancel()
         self._tickets.pinned_blocks.close()
+        self._accounts.background.close()
         await self._discovery.close()
         await self.fleet.close()
         self._recorder.close()

@@ -75,6 +75,8 @@ class RequestRecord(msgspec.Struct, gc=False, array_like=True):
     """The start of the backend's own error, for the dashboard. It is never logged."""
     output_estimate: int = 0
     """The tokens that the client was sent, if `usage` lacks them."""
+    input_correction: int = 0
+    """What the backend's tokenizer adds to the estimate of its input, if `usage` lacks that."""
     usage: Usage | None = None
     stored_id: str | None = None
     resumes: tuple[str, ...] = ()
@@ -212,6 +214,9 @@ class Core(Protocol):
         self, stored_id: str, tenant: str, credentials: bytes
     ) -> list[list[str]]:
         """The models that can continue a stored response, as lists, the best first."""
+
+    async def has_model(self, model: str) -> bool:
+        """Whether a backend has listed a model of this name."""
 
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         """For how much of the last seconds an admin had the model's servers paused."""

@@ -29,6 +29,8 @@ class _Known(NamedTuple):
     tenant: str | None = None
     """None, like the model, for a response that was found by asking."""
     model: str | None = None
+    tokens: int = 0
+    """Its input and output, which a request that follows it has before its own input."""
 
 
 _UNKNOWN = _Known("")
@@ -55,6 +57,13 @@ class StoredResponses:
         self._holders.move_to_end(response_id)
         if len(self._holders) > MAX_REMEMBERED:
             self._holders.popitem(last=False)
+
+    def note_tokens(self, response_id: str, tokens: int) -> None:
+        if known := self._holders.get(response_id):
+            self._holders[response_id] = known._replace(tokens=tokens)
+
+    def tokens(self, response_id: str) -> int:
+        return self._holders.get(response_id, _UNKNOWN).tokens
 
     async def models(self, response_id: str, tenant: str, credentials: bytes) -> list[list[str]]:
         """The model that made the response, if known; then all the models of its backend."""

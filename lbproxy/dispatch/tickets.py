@@ -80,6 +80,8 @@ class LocalTicket(Ticket):
         self._charge: Charge | None = None
 
     async def charge(self, charge: Charge) -> dict[str, str]:
+        if charge.follows:
+            charge.input += self._dispatcher.stored.tokens(charge.follows)
         headers, self._charge = self._dispatcher.limits.begin(charge), charge
         return headers
 

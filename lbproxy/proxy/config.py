@@ -7,7 +7,7 @@ from lbproxy.proxy.cors import Cors
 from lbproxy.proxy.routes import Routes
 from lbproxy.settings import Settings
 from lbproxy.tenants.access import Access
-from lbproxy.tenants.tenant_policy import TenantPolicy
+from lbproxy.tenants.policy import TenantPolicy
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from lbproxy.proxy.body import Body, Buffer
 from lbproxy.proxy.client_response import ClientResponse, HeaderList
 from lbproxy.proxy.config import Config
 from lbproxy.proxy.deadline import enforce_deadline
-from lbproxy.proxy.headers import relayed_headers
+from lbproxy.proxy.headers import relayed_headers, without_origin
 from lbproxy.proxy.keep_alives import KeepAlives
 from lbproxy.proxy.routes import Kind, Route
 from lbproxy.proxy.upstream_request import UpstreamRequest
@@ -22,6 +22,7 @@ from lbproxy.proxy.upstream_response import UpstreamResponse
 from lbproxy.resume.recording import StreamRecording
 from lbproxy.resume.resumption import Resumption, can_record
 from lbproxy.scheduler.prompt import Prompt
+from lbproxy.tenants.prompt_count import PromptCounter
 from lbproxy.vllm.api import Event, StreamEditor
 from lbproxy.vllm.body_parser import BodyParser
 from lbproxy.vllm.decode import decode_body
@@ -40,14 +41,16 @@ class Services:
     backends: Backends
     buffer: Buffer
     keep_alives: KeepAlives
+    prompt_counter: PromptCounter
 
 
 class Exchange:
     """Reads a client's request, gets a backend's answer to it, and relays that."""
 
     __slots__ = (
-        "_alias", "_attempts", "_client", "_config", "_editor", "_first_output_at", "_prompt",
-        "_recording", "_request", "_resumption", "_route", "_services", "_ticket",
+        "_alias", "_attempts", "_charged_body", "_client", "_config", "_editor", "_first_output_at",
+        "_hidden_header", "_prompt", "_recording", "_request", "_resumption", "_route", "_services",
+        "_ticket",
     )  # fmt: skip
 
     def __init__(
@@ -65,6 +68,8 @@ class Exchange:
         self._editor = _AS_IT_CAME
         self._prompt: Prompt | None = None
         self._alias: str | None = None
+        self._hidden_header: str | None = None
+        self._charged_body: bytes | bytearray = b""  # In case its prompt has to be counted.
         self._recording: StreamRecording | None = None
         self._resumption: Resumption | None = None
         self._first_output_at: float | None = None
@@ -95,6 +100,7 @@ class Exchange:
             if self._editor is not _AS_IT_CAME:
                 services.keep_alives.remove(self._client)
             if self._recording:
+                self._charged_body = self._recording.request if self._config.policy else b""
                 self._recording.give_up()
 
     async def _prepare(self, body: Body) -> UpstreamRequest:
@@ -103,22 +109,24 @@ class Exchange:
         fields = await decode_body(request.headers.get("content-type", ""), body.data)
         # A client that takes us for a forward proxy sends a whole URL.
         target = request.raw_path if request.raw_path[0] == "/" else request.rel_url.raw_path_qs
+        request_id = self._client.headers["x-request-id"]
         if config.policy:
             self._prompt = Prompt(tenant=body.tenant)
             checked = await config.policy.check(
                 self._services.core, body.tenant, route, request.headers, target, body.data, fields
             )
-            body.replace(checked.body)
-            target, self._alias, charge = checked.target, checked.alias, checked.charge
+            data, target, self._alias, charge, self._hidden_header = checked
+            body.replace(data)
+            request_id = config.policy.request_id(body.tenant, route, request_id)
         if fields and fields.get("stream") is True:
             self._editor = route.api.editor(fields, config.settings.resume == "exact")
             if changes := self._editor.request_changes:
                 body.replace(set_fields(body.data, fields, changes))
-        request_id = self._client.headers["x-request-id"]
         upstream = UpstreamRequest.of(request, route, target, body, fields, request_id, config)
         self._prompt = upstream.needs.prompt
         if charge:
             self._client.headers |= await self._ticket.charge(charge)
+            self._charged_body = body.data
         if self._editor is not _AS_IT_CAME:
             self._services.keep_alives.add(self._client, self._editor, self._ticket)
         return upstream
@@ -127,6 +135,11 @@ class Exchange:
         """Send the client an answer that has begun, as far as it is sound."""
         client, parser = self._client, response.parser
         body, headers = response.request.body.drop(), relayed_headers(response.headers)
+        self._charged_body = b""
+        if self._hidden_header:
+            headers = [header for header in headers if header[0] != self._hidden_header]
+        if response.status >= 300 and self._config.settings.hide_placement:
+            headers = without_origin(headers, response.lease.endpoint.url)
         if response.pace:
             self._first_output_at = response.pace.since
         if isinstance(parser, BodyParser):
@@ -214,7 +227,8 @@ class Exchange:
         needs, parser, transfer = response.request.needs, response.parser, response.request.transfer
         record.backend, record.reason = response.backend, response.lease.reason
         record.backend_seconds = started_at + record.duration - response.sent_at
-        record.billed, record.uncached = needs.uses_engine, self._attempts.uncached
+        has_worked = self._first_output_at is not None or not response.lease.outcome.is_failure
+        record.billed, record.uncached = needs.uses_engine and has_worked, self._attempts.uncached
         if transfer and transfer.was_sent:
             record.prefill_backend = transfer.source
         if self._first_output_at is not None:
@@ -232,3 +246,17 @@ class Exchange:
             record.output_estimate = response.estimate_output()
         if parser.api.stores_answers and parser.has_begun:
             record.stored_id = parser.reader.answer_id
+
+    async def count_prompt(self, record: RequestRecord) -> None:
+        """Ask the backend for the size of a prompt whose answer has ended without its usage."""
+        response, config = self._attempts.latest, self._config
+        is_counted = record.usage is not None and record.usage.prompt is not None
+        # A client that is still to get its error must not wait for this.
+        is_over = record.error == "client_left" or record.ttft is not None
+        if response and self._charged_body and record.billed and is_over and not is_counted:
+            record.input_correction = await self._services.prompt_counter.correction(
+                self._charged_body,
+                self._route.api.stores_answers,
+                response.lease.endpoint,
+                config.access.credentials(self._request.headers),
+            )

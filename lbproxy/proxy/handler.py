@@ -59,6 +59,8 @@ class Handler:
             record.duration = self._time() - started_at
             if exchange:
                 exchange.fill_in(record, started_at)
+                if record.error:
+                    await exchange.count_prompt(record)
         finally:
             ticket.close()
             self._open.remove(client)

@@ -48,6 +48,11 @@ def relayed_headers(headers: Headers) -> list[tuple[str, str]]:
     ]
 
 
+def without_origin(headers: list[tuple[str, str]], url: str) -> list[tuple[str, str]]:
+    """vLLM's redirects name its own address. Without it, they lead to the proxy."""
+    return [(n, value.removeprefix(url) if n == "location" else value) for n, value in headers]
+
+
 def _dropped(always: frozenset[bytes], connection: bytes) -> frozenset[bytes]:
     """`Connection` may declare more headers to be for one hop alone."""
     if connection in (b"", b"keep-alive"):

@@ -111,4 +111,6 @@ def prompt_of(
         prompt.priority = access.grant_priority(tenant, claimed, prompt.priority)
     if session := session_of(headers):
         prompt.affinity = xxh3_64_intdigest(to_bytes(session))
+    if config.policy and prompt.affinity is not None:
+        prompt.affinity = config.policy.affinity(tenant, prompt.affinity)
     return prompt

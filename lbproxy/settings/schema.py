@@ -111,7 +111,7 @@ class Settings(BaseModel):
         "first-come", "The order within a tenant. Also `shortest-first` or `package.module:Class`."
     )
     tenants_file: Annotated[dict[str, Tenant] | None, PlainValidator(read_tenants)] = _setting(
-        None, "A TOML file of tenants' weights, priorities, limits and models.", "none"
+        None, "A TOML file of tenants' weights, priorities, limits, models and caches.", "none"
     )
     models_file: Annotated[dict[str, Shares] | None, PlainValidator(read_aliases)] = _setting(
         None, "A TOML file of aliases: other names for a model, or for shares of several.", "none"
@@ -177,7 +177,9 @@ class Settings(BaseModel):
         (), "More paths to forward; a final `*` matches any rest.", "none"
     )
     hide_placement: bool = _setting(
-        False, "Leaves out the `x-lbproxy-…` headers, which name backends and reasons.", "`false`"
+        False,
+        "Leaves out the `x-lbproxy-…` headers, which name backends and reasons.",
+        "`true` once `API_KEYS` is set",
     )
 
     redis_url: Annotated[str | None, PlainValidator(values.redis_url)] = _setting(
@@ -208,6 +210,8 @@ class Settings(BaseModel):
                     given[name] = _read_secret(Path(path), also_given=name in given)
             except (OSError, ValueError) as error:
                 faults.append(f"{PREFIX}{name.upper()}_FILE: {error}")
+        if "api_keys" in given:
+            given.setdefault("hide_placement", True)
         try:
             settings = cls(**given)
             # A pipe, as from `<(command)`, can be read only once.
@@ -242,7 +246,8 @@ class Settings(BaseModel):
     def reread(self, files: Mapping[str, Path]) -> Self:
         """Return a copy with what these files hold now. Raises `SettingsError`."""
         fresh = self.from_values(files)
-        settings = self.model_copy(update={n: getattr(fresh, n) for n in fresh.model_fields_set})
+        names = fresh.model_fields_set - {"hide_placement"}  # No file sets it: it is a default.
+        settings = self.model_copy(update={name: getattr(fresh, name) for name in names})
         settings._identity = fresh._identity or self._identity
         return settings
 

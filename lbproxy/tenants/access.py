@@ -19,6 +19,11 @@ def bearer_line(key: str | None) -> bytes:
     return b"authorization: Bearer %b\r\n" % key.encode() if key else b""
 
 
+def claimed_tenant(headers: RequestHeaders) -> str:
+    claimed = headers.get("x-tenant-id")
+    return claimed if claimed and _TENANT.fullmatch(claimed) else DEFAULT_TENANT
+
+
 def has_several_tenants(settings: Settings) -> bool:
     """Whether the keys belong to more than one tenant. Then each is kept apart from the others."""
     return len({tenant or DEFAULT_TENANT for tenant in settings.api_keys.values()}) > 1
@@ -54,8 +59,7 @@ class Access:
     def tenant(self, headers: RequestHeaders) -> str:
         """Raises a 401 if keys are set and the caller has none of them."""
         if self._callers is None:
-            claimed = headers.get("x-tenant-id")
-            return claimed if claimed and _TENANT.fullmatch(claimed) else DEFAULT_TENANT
+            return claimed_tenant(headers)
         if (tenant := self._callers.owner(headers)) is None:
             raise ProxyError(401, "invalid_api_key", "A valid API key is required.")
         return tenant
@@ -68,6 +72,14 @@ class Access:
             raise ProxyError(
                 401, "invalid_api_key", "This needs LBPROXY_ADMIN_KEY, which is not set."
             )
+
+    def require_for_metrics(self, headers: RequestHeaders) -> None:
+        """They show every tenant's usage and every backend's address."""
+        if self._callers is None:
+            return
+        if self._admins is None or self._admins.owner(headers) is None:
+            message = "With API keys, /metrics needs LBPROXY_ADMIN_KEY, or LBPROXY_METRICS_PORT."
+            raise ProxyError(401, "invalid_api_key", message)
 
     def credentials(self, headers: RequestHeaders) -> bytes:
         """The header lines that identify the request to the backend."""

@@ -2,12 +2,27 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lbproxy.vllm.prompt_hash import MAX_PARTS, describe, hash_text
 
 _FIELDS = ("prompt_cache_key", "system", "instructions", "messages", "input", "prompt", "query")
+
+
+class AliasNames:
+    """Finds the alias that a model's name stands for."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact = frozenset(names)
+        patterns = (name for name in self._exact if name.endswith("*"))
+        self._patterns = sorted(patterns, key=len, reverse=True)
+
+    def find(self, model: str) -> str | None:
+        """The alias of that name, or else the longest that ends in `*` and matches it."""
+        if model in self._exact:
+            return model
+        return next((each for each in self._patterns if model.startswith(each[:-1])), None)
 
 
 def pick(shares: Mapping[str, float], alias: str, conversation: int) -> str:

@@ -94,9 +94,6 @@ class Limits:
         self._take(payer, 1, charge.tokens, now, by_peer=False)
         return _headers(buckets, now)
 
-    def admit(self, tenant: str, tokens: int) -> dict[str, str]:
-        return self.begin(Charge(tenant, tokens))
-
     def settle(self, charge: Charge, tokens: int, *, is_free: bool = False) -> None:
         """End a request that has used these tokens. A free one is not counted as a request."""
         payer = charge.tenant

@@ -6,7 +6,7 @@ from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.vllm.api import Api, Event, EventKind
 from lbproxy.vllm.errors import error_message, outcome_of_status
 from lbproxy.vllm.stream_parser import AnswerParser, State
-from lbproxy.vllm.usage import UsageScanner
+from lbproxy.vllm.usage import Usage, UsageScanner
 
 _LEADING_ID = re.compile(rb'"id": ?"([!#-\[\]-~]{1,256})"')
 
@@ -14,12 +14,13 @@ _LEADING_ID = re.compile(rb'"id": ?"([!#-\[\]-~]{1,256})"')
 class BodyParser(AnswerParser):
     """Parses an answer that is no stream. It is judged whole, unless `begin` is called first."""
 
-    __slots__ = ("_is_judged_whole", "_scanner", "_status")
+    __slots__ = ("_is_judged_whole", "_scanner", "_status", "_usage_in_head")
 
     def __init__(self, api: Api) -> None:
         super().__init__(api)
         self._status, self._is_judged_whole = 0, True
         self._scanner: UsageScanner | None = None
+        self._usage_in_head: Usage | None = None
 
     @property
     def body(self) -> bytes:
@@ -34,6 +35,9 @@ class BodyParser(AnswerParser):
             or b"content-length" in fields
             or fields.get(b"content-type", b"").lower().startswith(b"application/json")
         )
+        if b"metadata" in fields:  # Embeddings that come as bytes have their usage there.
+            (scanner := UsageScanner()).feed(fields[b"metadata"])
+            self._usage_in_head = scanner.usage
 
     def feed(self, data: bytes) -> None:
         self._withhold(Event(EventKind.OUTPUT, data))
@@ -60,6 +64,8 @@ class BodyParser(AnswerParser):
             failure = self.reader.failure
         else:
             failure = outcome_of_status(self._status, self.body)
+        if self._usage_in_head:
+            self.reader.usage = self._usage_in_head
         if failure is None or failure is Outcome.PASSED:
             self._complete()
         else:

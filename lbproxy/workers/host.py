@@ -116,6 +116,9 @@ class Host(CoreCalls):
     ) -> list[list[str]]:
         return await self._core.models_of_response(stored_id, tenant, credentials)
 
+    async def has_model(self, model: str) -> bool:
+        return await self._core.has_model(model)
+
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         return await self._core.seconds_paused(model, of_last)
 

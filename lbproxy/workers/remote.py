@@ -47,6 +47,9 @@ class RemoteCore:
     ) -> list[list[str]]:
         return await self.calls.models_of_response(stored_id, tenant, credentials)
 
+    async def has_model(self, model: str) -> bool:
+        return await self.calls.has_model(model)
+
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         return await self.calls.seconds_paused(model, of_last)
 

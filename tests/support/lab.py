@@ -46,7 +46,7 @@ class Proxy:
 
     def __init__(self, url, http, core=None, relay=None, process=None, log=None):
         self.url, self.http, self.core, self.process, self._log = url, http, core, process, log
-        self.relay = relay
+        self.relay, self.admin = relay, {}
         self.port = int(url.rpartition(":")[2])
 
     @property
@@ -83,7 +83,7 @@ class Proxy:
         return reader, writer
 
     async def samples(self):
-        page = (await self.get("/metrics")).body.decode()
+        page = (await self.get("/metrics", headers=self.admin)).body.decode()
         return [s for family in text_string_to_metric_families(page) for s in family.samples]
 
     async def metric(self, name, **labels):
@@ -138,7 +138,7 @@ class Lab:
         self._stack.push_async_callback(relay.close)
         self._stack.push_async_callback(relay.drain, 0, 0)
         proxy = Proxy(url, self.http, core=core, relay=relay)
-        proxy.settings = settings
+        proxy.settings, proxy.admin = settings, {"x-api-key": settings.admin_key or ""}
         return proxy
 
     async def process(self, backends, *, command=("serve",), env=None, program=LBPROXY, **settings):
@@ -162,12 +162,18 @@ class Lab:
             assert process.returncode is None, log.read_text()
             return re.search(r"(?:listening on|Dashboard:) (https?://[\d.]+:\d+)", log.read_text())
 
-        return Proxy((await until(address))[1], self.http, process=process, log=log)
+        proxy = Proxy((await until(address))[1], self.http, process=process, log=log)
+        proxy.admin = {"x-api-key": values.get("admin_key", "")}
+        return proxy
 
 
 def _values(backends, settings):
     sources = " ".join(getattr(backend, "url", backend) for backend in backends)
-    values = {"backends": sources, "health_interval": 0.05} | settings
+    values = {"backends": sources, "health_interval": 0.05}
+    if settings.keys() & {"api_keys", "api_keys_file"}:  # Or `where` and `metric` would not work.
+        values |= {"hide_placement": False}
+        values |= {} if "admin_key_file" in settings else {"admin_key": "scraper"}
+    values |= settings
     return {name: str(value) for name, value in values.items() if value != ""}
 
 

@@ -36,6 +36,26 @@ async def test_only_the_model_changes(lab, start):
     assert (await proxy.post(chat(model="lost"))).status == 404
 
 
+async def test_a_final_star_matches_any_rest_but_a_real_model_or_a_closer_alias_wins(
+    lab, start, tmp_path
+):
+    (tmp_path / "tenants").write_text('[tenants.some]\nmodels = ["claude-*"]')
+    backend = await lab.backend(models=["a", "b", "c", "claude-real"])
+    aliases = '"claude-*" = "a"\n"claude-haiku-*" = "b"\nclaude-haiku-1 = "c"'
+    proxy = await start([backend], aliases, tenants_file=tmp_path / "tenants")
+    wanted = {"claude-x": "a", "claude-haiku-2": "b", "claude-haiku-1": "c"}
+    for asked, served in (wanted | {"claude-real": "claude-real"}).items():
+        await proxy.where(chat(model=asked))
+        assert backend.requests[-1].json["model"] == served
+        explained = await proxy.post(chat(model=asked), "/admin/explain")
+        assert json.loads(explained.body)["model"] == served
+        limited = await proxy.post(chat(model=asked), headers={"x-tenant-id": "some"})
+        assert limited.status == (200 if asked == "claude-x" else 404)
+    assert await proxy.metric("alias_requests_total", alias="claude-*") == 2
+    cards = json.loads((await proxy.get("/v1/models")).body)["data"]
+    assert [card["id"] for card in cards] == ["a", "b", "c", "claude-haiku-1", "claude-real"]
+
+
 async def test_a_conversation_stays_and_targets_can_be_compared(lab, start):
     backends = [await lab.backend(models=[name]) for name in ("v1", "v2")]
     proxy = await start(backends, "prod = { v1 = 1, v2 = 1 }")

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lbproxy.tenants.charge import MEDIA_TOKENS, estimate
+from lbproxy.tenants.charge import estimate
+from lbproxy.tenants.input_tokens import MEDIA_TOKENS
 from lbproxy.vllm.decode import decode_object
 from tests.support.lab import CHAT
 

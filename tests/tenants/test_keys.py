@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from lbproxy.settings import Settings
 from tests.support.backend import fail
 from tests.support.lab import chat, until
 
@@ -20,7 +21,7 @@ async def test_callers_need_a_key_which_never_leaves_the_proxy(lab):
     for headers in (bearer("plain"), {"authorization": "bearer  a:b"}, {"x-api-key": "plain"}):
         await proxy.where(headers=headers)
     assert [r.header("authorization") + r.header("x-api-key") for r in backend.requests] == [[]] * 3
-    for path in ("/health", "/ready", "/metrics", "/admin/"):
+    for path in ("/health", "/ready", "/admin/"):
         assert (await proxy.get(path)).status == 200
 
 
@@ -50,7 +51,7 @@ async def test_a_fleet_with_its_own_key_works_with_the_callers_key_alone(lab):
     ("settings", "key", "can_read", "can_change"),
     [
         ({}, "", True, False),
-        ({"api_keys": "k"}, "k", False, False),
+        ({"api_keys": "k", "admin_key": ""}, "k", False, False),
         ({"backend_api_key": "k"}, "k", False, False),
         ({"admin_key": "boss", "api_keys": "k"}, "k", False, False),
         ({"admin_key": "boss"}, "boss", True, True),
@@ -69,6 +70,27 @@ async def test_who_may_use_the_admin_api(lab, settings, key, can_read, can_chang
     ]
     assert {response.status for response in reads} == {200 if can_read else 401}
     assert {response.status for response in changes} == {200 if can_change else 401}
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "status"),
+    [
+        ({"admin_key": "boss", "backend_api_key": "inner"}, "", 200),
+        ({"api_keys": "k", "admin_key": ""}, "k", 401),
+        ({"api_keys": "k", "admin_key": "boss"}, "k", 401),
+        ({"api_keys": "k", "admin_key": "boss"}, "boss", 200),
+    ],
+)
+async def test_with_callers_keys_the_metrics_need_the_admin_key(lab, settings, key, status):
+    proxy = await lab.proxy([await lab.backend()], **settings)
+    assert (await proxy.get("/metrics", headers=bearer(key))).status == status
+
+
+@pytest.mark.parametrize(("given", "hides"), [({}, True), ({"hide_placement": "off"}, False)])
+def test_keys_hide_placement_by_default_and_a_reload_leaves_that(tmp_path, given, hides):
+    (tmp_path / "keys").write_text("k")
+    settings = Settings.from_values({"api_keys_file": tmp_path / "keys"} | given)
+    assert settings.hide_placement is settings.reread(settings.files).hide_placement is hides
 
 
 async def test_cors_allows_only_the_given_origins(lab):

@@ -19,16 +19,18 @@ from lbproxy.settings import Settings
 from lbproxy.settings.aliases import Shares
 from lbproxy.tenants import caches, ids
 from lbproxy.tenants.access import Access, has_several_tenants
-from lbproxy.tenants.aliases import conversation_of, pick
+from lbproxy.tenants.aliases import AliasNames, conversation_of, pick
 from lbproxy.tenants.charge import Charge, estimate
 from lbproxy.tenants.sessions import session_of
 from lbproxy.vllm.decode import Outline, syntax_fault
 from lbproxy.vllm.edit import set_fields
 from lbproxy.vllm.forms import MAX_PARTS, Form, with_form_model
+from lbproxy.vllm.prompt_hash import hash_text
 
-_RESPONSES = "/v1/responses"
-_READ_PRIORITY_HEADER = ("/v1/chat/completions", "/v1/completions", "/v1/messages", _RESPONSES)
+_READ_PRIORITY_HEADER = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+_NO_TRANSFERS = "This proxy takes no `kv_transfer_params` or `ec_transfer_params` from callers."
+_MAX_INPUTS_IN_HEADER = 256  # vLLM's `metadata` header has about 110 bytes for each.
 _STORED_TARGET = re.compile(r"(/v1/responses/)([^/?]+)")
 # In UTF-8, UTF-16 or UTF-32. Its start is enough, and a long run of blanks counts too.
 _LIKE_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]{0,256}+[\s\0{]")
@@ -45,6 +47,8 @@ class CheckedRequest(NamedTuple):
     alias: str | None = None
     charge: Charge | None = None
     """None for a request that is free: one that reads or cancels a stored response."""
+    hidden_header: str | None = None
+    """A header of the answer that we have asked for, and the caller has not."""
 
 
 class TenantPolicy:
@@ -53,6 +57,7 @@ class TenantPolicy:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._access = settings, Access(settings)
         self._salts, self._aliases = caches.Salts(settings), settings.models_file or {}
+        self._alias_names = AliasNames(self._aliases)
         self._has_terms = bool(settings.api_keys) or settings.tenants_file is not None
         self._separates_ids = has_several_tenants(settings)
 
@@ -78,43 +83,67 @@ class TenantPolicy:
             _require_readable(route, body, fields)
         if fields is None:
             if body:
-                self._require_allowed(tenant, None)
+                self._require_allowed(tenant, None, None)
             return CheckedRequest(body, target, None, Charge(tenant))
         if self._settings.api_keys and _has_transfer_params(fields):
             raise ProxyError(400, "own_transfer", _NO_TRANSFERS)
-        self._require_allowed(tenant, model := fields.get("model"))
+        alias = await self._alias_for(core, model := fields.get("model"))
+        self._require_allowed(tenant, model, alias)
 
         changes: Fields = {}
-        if route.kind is Kind.PROMPT and not isinstance(fields, Form):
-            if self._has_terms:
-                changes |= _plain_flags(fields)
-            if self._separates_ids and (route.label == _RESPONSES or route.is_extra):
-                changes |= _own_ids(tenant, route, fields)
-            if self._settings.tenants_file is not None and route.label not in _READ_PRIORITY_HEADER:
-                changes |= _granted_priority(
-                    self._settings.tenant(tenant).best_priority, route, fields
-                )
-            if salt := self._salts.of(tenant):
-                changes |= await _salted_fields(salt, body, fields)
-        alias = model if isinstance(model, str) and model in self._aliases else None
+        if self._has_terms and route.kind is Kind.PROMPT and not isinstance(fields, Form):
+            changes = await self._required_changes(tenant, route, body, fields)
         if alias:
             shares = self._aliases[alias]
             previous = changes.get("previous_response_id") or fields.get("previous_response_id")
-            if len(shares) > 1 and route.label == _RESPONSES:
+            if len(shares) > 1 and route.api.stores_answers:
                 shares = await self._able_to_continue(core, tenant, headers, previous, shares)
             changes["model"] = _pick(shares, alias, headers, fields)
-
-        if isinstance(fields, Form):
-            if alias:
-                fields |= changes
-                body = with_form_model(body, fields, changes["model"])
+        if changes and isinstance(fields, Form):
+            fields |= changes
+            body = with_form_model(body, fields, changes["model"])
         elif changes:
             body = set_fields(body, fields, changes)
-        if route.kind is Kind.PROMPT or route.kind is Kind.UPLOAD:
-            charge = estimate(tenant, route.label, fields, len(body))
-        else:
-            charge = Charge(tenant)
-        return CheckedRequest(body, target, alias, charge)
+
+        uses_engine = route.kind is not Kind.PLAIN
+        charge = estimate(tenant, route.label, fields, len(body)) if uses_engine else Charge(tenant)
+        hidden_header = "metadata" if "encoding_format" in changes else None
+        return CheckedRequest(body, target, alias, charge, hidden_header)
+
+    def request_id(self, tenant: str, route: Route, given: str) -> str:
+        """The `x-request-id` for the backend.
+
+        vLLM makes that id unique for a generation. On audio and scoring routes it aborts and
+        caches by the id as it came, so one tenant could hit another's request by reusing it.
+        """
+        is_safe = route.api.generates or not self._separates_ids
+        return given if is_safe else ids.own_request_id(tenant, given)
+
+    def affinity(self, tenant: str, session_hash: int) -> int:
+        """Two tenants' sessions of one name are two conversations, unless they share a cache."""
+        salt = self._salts.of(tenant)
+        return hash_text(salt, session_hash) if salt else session_hash
+
+    async def _alias_for(self, core: Core, model: object) -> str | None:
+        if not (self._aliases and model and isinstance(model, str)):
+            return None
+        alias = self._alias_names.find(model)
+        if alias and alias != model and await core.has_model(_printable(model)):
+            return None  # A real model wins over a pattern.
+        return alias
+
+    async def _required_changes(
+        self, tenant: str, route: Route, body: bytes | bytearray, fields: Fields
+    ) -> Fields:
+        """The fields that make vLLM keep to the tenant's terms, and report what it used."""
+        changes = _changes_for_usage(route, fields)
+        if self._separates_ids and (route.api.stores_answers or route.is_extra):
+            changes |= _own_ids(tenant, route, fields)
+        if self._access.limits_priority and route.label not in _READ_PRIORITY_HEADER:
+            changes |= _granted_priority(self._settings.tenant(tenant).best_priority, route, fields)
+        if salt := self._salts.of(tenant):
+            changes |= await _salted_fields(salt, body, fields)
+        return changes
 
     def _stored_target(self, tenant: str, target: str) -> str:
         if not self._separates_ids:
@@ -123,12 +152,12 @@ class TenantPolicy:
             lambda match: match[1] + ids.own_response_id(tenant, unquote(match[2])), target, 1
         )
 
-    def _require_allowed(self, tenant: str, model: object) -> None:
+    def _require_allowed(self, tenant: str, model: object, alias: str | None) -> None:
         allowed = self._settings.tenant(tenant).models
-        if allowed is None or model in allowed:
+        if allowed is None or model in allowed or alias in allowed:
             return
         if model and isinstance(model, str):
-            raise unknown_model(model[:200].encode(errors="replace").decode())
+            raise unknown_model(_printable(model))
         raise ProxyError(400, "model_required", "The request must name a model.")
 
     async def _able_to_continue(
@@ -143,7 +172,8 @@ class TenantPolicy:
         return shares
 
 
-_NO_TRANSFERS = "This proxy takes no `kv_transfer_params` or `ec_transfer_params` from callers."
+def _printable(model: str) -> str:
+    return model[:1024].encode(errors="replace").decode()
 
 
 def _require_readable(route: Route, body: bytes | bytearray, fields: Fields | None) -> None:
@@ -178,9 +208,16 @@ def _has_transfer_params(fields: Fields) -> bool:
     )
 
 
-def _plain_flags(fields: Fields) -> Fields:
-    """vLLM also takes "true" and 1. The rest of the proxy, which bills, knows only `true`."""
-    changes = {}
+def _changes_for_usage(route: Route, fields: Fields) -> Fields:
+    changes: Fields = {}
+    # That format has no usage. `bytes` has the same body, and its usage in a header.
+    if fields.get("encoding_format") == "bytes_only" and not route.api.generates:
+        lists = [
+            each for name in ("input", "messages") if isinstance(each := fields.get(name), list)
+        ]
+        if all(len(each) <= _MAX_INPUTS_IN_HEADER or type(each[0]) is int for each in lists):
+            changes["encoding_format"] = "bytes"
+    # vLLM also takes "true" and 1. The rest of the proxy, which asks for usage, knows only `true`.
     for name in ("stream", "background"):
         if isinstance(flag := fields.get(name), (str, int, float)) and not isinstance(flag, bool):
             with contextlib.suppress(ValueError):  # Then vLLM refuses it.
