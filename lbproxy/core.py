@@ -73,9 +73,8 @@ class LocalCore:
         tenants, prober = settings.tenants_file or {}, self.fleet.prober
         self._weights.clear()
         self._weights |= {name: tenant.weight for name, tenant in tenants.items()}
-        for queue in (self.fleet.scheduler.queue, self.fleet.scheduler.admission.queue):
-            queue.reweigh()
-        self.fleet.splitter.prefillers.queue.reweigh()
+        self.fleet.scheduler.reweigh()
+        self.fleet.splitter.prefillers.reweigh()
         terms = {n: settings.tenant(n) for n in (*tenants, *settings.api_keys.values()) if n}
         self._recorder.tenants.update(terms)
         self.limits.configure(

@@ -46,7 +46,7 @@ class Scheduler:
         shared = (policy, self.placer, clock, self._order, tenant_weights or {})
         self.backpressure = Backpressure(*shared, self._recall)
         self.admission = Admission(*shared, self._send_admitted, self.backpressure.waiting_for)
-        self._unplaced = PlacementQueue(*shared, self._send_dequeued)
+        self._unplaced = PlacementQueue(*shared, self._choose_and_grant)
         self.queue, self.refusals = self._unplaced.queue, self._unplaced.refusals
         self.peers: int | None = None  # The replicas that report their load, if any could.
 
@@ -179,16 +179,16 @@ class Scheduler:
         if admission.overflowing and admission.was_cut(prompt, group):
             waiter.is_admitted = True
         if not admitted and only is None and self._waits_for_cache(prompt, group):
-            admission.enqueue(waiter, tried)
+            admission.enqueue(waiter)
             return waiter
         free = self.backpressure.governs(group) and self._free_now(prompt, group, tried, only)
         if free:
-            self._send_dequeued(waiter, free, only)
+            self._choose_and_grant(waiter, free)
             return waiter
         # Those that wait for a cache and those that wait for a backend share the limits.
         while not self.queue.has_room(prompt, beside=admission.queue) and admission.admit_first():
             pass
-        self._unplaced.add(waiter, tried, only)
+        self._unplaced.add(waiter)
         return waiter
 
     def cancel(self, waiter: Waiter) -> None:
@@ -268,23 +268,19 @@ class Scheduler:
         has_room = self.admission.queue.has_room(prompt, beside=self.queue)
         return self.admission.why_wait(prompt, group) if has_room else None
 
-    def _send_admitted(
-        self, waiter: Waiter, barred: Collection[Backend], backend: Backend | None
-    ) -> None:
+    def _send_admitted(self, waiter: Waiter, backend: Backend | None) -> None:
         prompt, waiter.is_admitted = waiter.prompt, True
-        group = self.placer.eligible(prompt.model, barred, None)
+        group = self.placer.eligible(prompt.model, waiter.tried, None)
         candidates = None if self._unplaced.has_ready else self.placer.candidates(prompt, group)
         if candidates is None:
-            self._unplaced.add(waiter, barred, None)
+            self._unplaced.add(waiter)
         elif backend is not None and backend in candidates.backends:
             self._grant(waiter, candidates, Choice(backend, "room"))
         else:
-            self._grant(waiter, candidates, self._choose(prompt, candidates, None))
+            self._choose_and_grant(waiter, candidates)
 
-    def _send_dequeued(
-        self, waiter: Waiter, candidates: Candidates, only: Collection[Backend] | None
-    ) -> None:
-        self._grant(waiter, candidates, self._choose(waiter.prompt, candidates, only))
+    def _choose_and_grant(self, waiter: Waiter, candidates: Candidates) -> None:
+        self._grant(waiter, candidates, self._choose(waiter.prompt, candidates, waiter.only))
 
     def _on_room(self, backend: Backend) -> None:
         if self.backpressure.windows:
@@ -309,7 +305,7 @@ class Scheduler:
         if not (has_room and self.admission.must_leave(waiter, residency)):
             return False
         _take_back(reservation)
-        self.admission.enqueue(waiter, waiter.tried)
+        self.admission.enqueue(waiter)
         return True
 
     def _move(self, waiter: Waiter, reservation: Reservation) -> bool:
@@ -321,9 +317,9 @@ class Scheduler:
             return False
         _take_back(reservation)
         if candidates := self.placer.candidates(prompt, group):
-            self._send_dequeued(waiter, candidates, only)
+            self._choose_and_grant(waiter, candidates)
         else:
-            self._unplaced.add(waiter, waiter.tried, only)
+            self._unplaced.add(waiter)
         return True
 
 

@@ -40,14 +40,6 @@ FRONT_PER_BACKEND, MAX_FRONT = 4, 256  # The requests that one look considers; b
 MAX_PLACES_KEPT = 10_000  # For clients that hung up and may ask again; bounds memory.
 
 
-class _Want(NamedTuple):
-    """What a waiting request needs."""
-
-    tokens: int
-    """That the request would add to the working set."""
-    barred: Collection[Backend]
-
-
 class Demand(NamedTuple):
     """A model's need for its backends' caches, that of other replicas' requests included."""
 
@@ -62,8 +54,8 @@ class Demand(NamedTuple):
         return self.working_set / (self.capacity or 1)
 
 
-Send = Callable[[Waiter, Collection[Backend], Backend | None], None]
-"""Takes a request whose wait is over, the backends barred to it, and the one that has room."""
+Send = Callable[[Waiter, Backend | None], None]
+"""Takes a request whose wait is over, and the backend that has room for it, if any has."""
 
 
 class Admission:
@@ -81,7 +73,8 @@ class Admission:
     ) -> None:
         self.queue = Queue(policy.max_queue, policy.max_cache_wait_bytes, tenant_weights)
         """Has a line for each set of backends, whatever the model."""
-        self.waiters: dict[Waiter, _Want] = {}
+        self.waiters: dict[Waiter, int] = {}
+        """Each with the tokens that it would add to a working set."""
         self.overflowing: set[Backend] = set()
         self.enabled = policy.max_cache_wait > 0
         """Once it is cleared, all who wait are sent. Working sets are counted either way."""
@@ -158,7 +151,7 @@ class Admission:
             return Choice(home, "cache") if candidates.within_bound(home) else None
         return Choice(self._room.best_place(prompt, match, backends, self.is_typed(prompt)), "room")
 
-    def enqueue(self, waiter: Waiter, barred: Collection[Backend] = ()) -> None:
+    def enqueue(self, waiter: Waiter) -> None:
         prompt, working_set = waiter.prompt, self._working_set
         match = self._placer.index.match(prompt)
         if before := working_set.previous(match):
@@ -172,14 +165,13 @@ class Admission:
             self._first_asked.popitem(last=False)
         lingering = before.own if before and before.node else 0
         need = max(1, prompt.tokens - match.live_tokens() + lingering)
-        self.waiters[waiter] = _Want(need, barred)
+        self.waiters[waiter] = need
         reach = _reach(self._group_of(waiter))
-        self.queue.add(
-            waiter, reach, self._order.place(prompt, need, waiter.asked_at), ahead=waiter.is_typed
-        )
+        place = self._order.place(prompt, need, waiter.asked_at)
+        self.queue.add(waiter, reach, place, ahead=waiter.is_typed)
         self._waiting_tokens[reach] += need
         if not waiter.is_remote:
-            remaining = max(0.0, waiter.asked_at + limit - now)
+            remaining = max(0.0, waiter.asked_at + limit - self._clock.time())
             waiter.deadline = self._clock.call_later(remaining, partial(self._admit, waiter))
             if self._placer.journal:
                 self._placer.journal.began(waiter, prompt, None)
@@ -196,7 +188,7 @@ class Admission:
         assert waiter.lane is not None
         reach = waiter.lane.line.reach
         self.queue.remove(waiter, served=served)
-        self._waiting_tokens[reach] -= self.waiters.pop(waiter).tokens
+        self._waiting_tokens[reach] -= self.waiters.pop(waiter)
         if reach not in self.queue.lines:
             del self._waiting_tokens[reach]
             self._entering.pop(reach, None)
@@ -235,12 +227,11 @@ class Admission:
         return tokens, sum(backend.cache.tokens for backend in group.members)
 
     def _admit(self, waiter: Waiter, backend: Backend | None = None) -> None:
-        barred = self.waiters[waiter].barred
         self.remove(waiter, served=True)
-        self._send(waiter, barred, backend)
+        self._send(waiter, backend)
 
     def _group_of(self, waiter: Waiter) -> Group:
-        return self._placer.eligible(waiter.prompt.model, self.waiters[waiter].barred, None)
+        return self._placer.eligible(waiter.prompt.model, waiter.tried, None)
 
     def _concerns(self, prompt: Prompt, group: Group) -> bool:
         is_long = bool(prompt.blocks) and not self._working_set.is_short(prompt.tokens)
@@ -267,8 +258,8 @@ class Admission:
 
     def _look(self) -> None:
         self._timer = None
-        refills = (b.cache.tokens * b.cache.payoff.token_seconds for b in self.overflowing)
         if self.waiters:
+            refills = (b.cache.tokens * b.cache.payoff.token_seconds for b in self.overflowing)
             self._working_set.pauses.longest_residency = max(refills, default=0) or inf
         self._working_set.expire()
         self._room.claims.clear()
@@ -297,7 +288,7 @@ class Admission:
         idle = [backend for backend in group.members if not backend.load]
         by_room = sorted((-self._room.unclaimed(b), n, b) for n, b in enumerate(group.members))
         length = min(MAX_FRONT, FRONT_PER_BACKEND * len(group.members))
-        front, in_order = deque(line.front(length)), True
+        front, first_blocked = deque(line.front(length)), None
         for _ in range(MAX_FRONT):
             if not front:
                 return
@@ -317,15 +308,17 @@ class Admission:
                 overdue = is_urgent or waiter.asked_at < overdue_since
                 claim = Claim(tokens_needed(prompt, match, roomiest), prompt.priority, overdue)
                 self._room.claims.setdefault(roomiest, []).append(claim)
-                in_order = False
+                first_blocked = first_blocked or waiter
             else:
+                if is_urgent and first_blocked and first_blocked.overtakes_left:
+                    first_blocked.overtakes_left -= 1  # It is another tenant's.
                 self._admit(waiter, backend)
                 if not line.lanes:
                     return
                 if waiter.lane:
                     self._entering[line.reach] = waiter
                     return
-                if in_order:  # It may now be another tenant's turn.
+                if first_blocked is None:  # It may now be another tenant's turn.
                     front = deque(line.front(length))
             heapq.heapreplace(by_room, (-self._room.unclaimed(roomiest), number, roomiest))
 

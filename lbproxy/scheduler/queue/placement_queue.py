@@ -27,8 +27,8 @@ MIN_CACHE_GAIN = 512  # Fewer tokens than this are not worth leaving a backend i
 PATIENCE_FACTOR = 4  # A request waits for its cache this many times the prefill that it saves,
 MAX_PATIENCE = 2.0  # but no more seconds than this, unless the caches overflow.
 
-Grant = Callable[[Waiter, Candidates, Collection[Backend] | None], None]
-"""Takes a request whose wait is over, the backends with room, and those that it is tied to."""
+Grant = Callable[[Waiter, Candidates], None]
+"""Takes a request whose wait is over, and the backends that have room for it."""
 
 
 class PlacementQueue:
@@ -60,10 +60,9 @@ class PlacementQueue:
         """Whether any request waits for room on this backend, among others."""
         return backend in self._ready.wanted
 
-    def add(
-        self, waiter: Waiter, tried: Collection[Backend], only: Collection[Backend] | None
-    ) -> None:
-        prompt, match = waiter.prompt, self._placer.index.match(waiter.prompt)
+    def add(self, waiter: Waiter) -> None:
+        prompt, tried, only = waiter.prompt, waiter.tried, waiter.only
+        match = self._placer.index.match(prompt)
         has_backend = bool(self._placer.eligible(prompt.model, tried, only).members)
         if not has_backend and not self.may_wait_for_backend(prompt.model, only):
             return waiter.deliver(self.refusals.no_backend(prompt.model, only))
@@ -162,7 +161,7 @@ class PlacementQueue:
                 )
             return False
         self._dequeue(waiter, served=True)
-        self._grant(waiter, candidates, reach.only)
+        self._grant(waiter, candidates)
         return True
 
     def cache_gain(self, candidates: Candidates, eligible: Collection[Backend]) -> float:

@@ -85,8 +85,6 @@ def _settings_advice(s: Settings) -> Iterator[str]:
     has_cap = s.policy().limits_backends
     if (has_cap or s.no_backend_wait) and not s.max_queue:
         yield "LBPROXY_MAX_QUEUE is 0, so a request that has to wait gets 429 instead."
-    if not has_cap and "queue_order" in s.model_fields_set:
-        yield "LBPROXY_QUEUE_ORDER does nothing without a cap such as LBPROXY_MAX_BACKEND_INFLIGHT."
     if 0 < s.max_backend_inflight < s.min_load_threshold:
         yield "LBPROXY_MIN_LOAD_THRESHOLD is above LBPROXY_MAX_BACKEND_INFLIGHT, which wins."
     if 0 < s.prefill_budget < 256:

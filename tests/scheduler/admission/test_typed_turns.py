@@ -104,11 +104,13 @@ def test_one_that_is_too_large_for_that_claims_a_place_without_waiting_its_time(
     assert typed.reservation.waited < 2
 
 
-def test_a_stream_of_typed_turns_does_not_keep_a_tools_turn_out_of_the_cache():
+@pytest.mark.parametrize("tenant", ["default", "other"])
+def test_a_stream_of_typed_turns_does_not_keep_a_tools_turn_out_of_the_cache(tenant):
     fleet = full_of_tools()
-    tool = fleet.send(opening("tool", 8000, **TOOL))
+    tool = fleet.send(opening("tool", 3000, tenant=tenant, **TOOL))
     for number in range(9):
-        typed = fleet.send(opening(("typed", number), 8000, **TYPED))
+        assert tool.waiting or number == 8
+        typed = fleet.send(opening(("typed", number), 3000, **TYPED))
         fleet.wait(0.1)
         if typed.reservation:
             typed.reservation.prefilled = False
