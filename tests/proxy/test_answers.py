@@ -192,7 +192,9 @@ async def test_a_callers_text_never_decides_an_events_kind(lab):
     request.open_stream(*events)
     response = await opening
     start = await response.content.readuntil(b'"delta":"!"')
-    request.end(last)
+    request.chunks(last)  # By itself, as a delta would come.
+    start += await response.content.readuntil(last)
+    request.end()
     assert start + await response.read() == stream
 
 
