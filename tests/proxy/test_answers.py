@@ -196,6 +196,7 @@ async def test_a_callers_text_never_decides_an_events_kind(lab):
     start += await response.content.readuntil(last)
     request.end()
     assert start + await response.read() == stream
+    assert await proxy.metric("resumes_total") == await proxy.metric("errors_total") == 0
 
 
 async def test_a_tool_call_is_whole_only_once_its_answer_is(lab):
