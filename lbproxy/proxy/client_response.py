@@ -10,7 +10,7 @@ from typing import Self, cast
 from aiohttp import HttpVersion11, web
 
 from lbproxy.errors import ProxyError
-from lbproxy.proxy.client_connection import ClientConnection, LastResponse
+from lbproxy.proxy.client_connection import ClientConnection, LastResponse, forget_headers
 from lbproxy.vllm.apis import api_for_errors
 from lbproxy.vllm.sse import encode_json
 
@@ -99,6 +99,8 @@ class ClientResponse:
         if not (length or self.is_chunked) or self._connection.server.is_draining:
             self.response.force_close()
         await self.response.prepare(self._request)
+        self.response.headers.clear()  # They have been sent, and a stream may last for minutes.
+        forget_headers(self._request)
 
     @property
     def takes_keep_alive(self) -> bool:
