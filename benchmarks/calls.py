@@ -1,7 +1,7 @@
 """Counts the function calls that a plain request takes, and fails if they have grown by a tenth.
 
-A count is the same on any machine, so CI can check it where it could not check a time. When a change
-must add calls, or has removed some, put the new count in `RECORDED`. `--list` shows where they are.
+A count is the same on any machine, so CI can check it where it could not check a time. When a
+change must add calls, or removes some, put the new count in `RECORDED`. `--list` shows them all.
 """
 
 import argparse

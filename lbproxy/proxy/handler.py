@@ -64,14 +64,14 @@ class Handler:
         finally:
             ticket.close()
             self._open.remove(client)
-            if request.protocol.connected:
-                self.server.idle[request.protocol] = None
             if self._is_closed and not self._open:
                 self._emptied.set()
         if exchange and self._open:
             await asyncio.sleep(
                 0
             )  # As in `Exchange.run`: all that are due are then written together.
+        if request.protocol.connected:
+            self.server.idle[request.protocol] = None
         return client.response
 
     def _find_route(
