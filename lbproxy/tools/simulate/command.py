@@ -19,6 +19,7 @@ from lbproxy.settings import Settings, SettingsError
 from lbproxy.settings.schema import PREFIX
 from lbproxy.tools.simulate import division, report, swarm, sweep
 from lbproxy.tools.simulate.cluster import Cluster
+from lbproxy.tools.simulate.misses import SimulatedMisses, prefill_notes
 from lbproxy.tools.simulate.presets import PRESETS
 from lbproxy.tools.simulate.rejected import REJECTED
 from lbproxy.tools.simulate.simulation import Simulation
@@ -145,6 +146,7 @@ def run(args: argparse.Namespace) -> int:
     elif best := division.recommend(rows):
         best["recommended"] = True
         notes.append(division.advice(best, rows))
+    notes += prefill_notes(rows)
     if args.json:
         print(json.dumps(rows, indent=2))
     else:
@@ -172,12 +174,14 @@ def _play(
         label = variant.label + f" prefill={prefillers}" * any(pools)
         progress = _Progress(f"[{number}/{len(runs)}] {label}" + f" agents={agents}" * bool(agents))
         divided = replace(cluster, prefillers=prefillers)
-        results = Simulation(workload, divided, variant.scheduler, args.seed).run(progress.show)
+        misses = SimulatedMisses() if args.trace and not is_sweep(args) else None
+        simulation = Simulation(workload, divided, variant.scheduler, args.seed, misses)
+        results = simulation.run(progress.show)
         progress.finish()
         row: report.Row = {"strategy": variant.strategy, "label": label, "settings": variant.given}
         row |= {"workload": traffic.name, "backends": traffic.backends}
         row |= {"prefill_backends": prefillers} | ({"agents": agents} if agents else {})
-        yield row | traffic.facts | results.figures()
+        yield row | traffic.facts | results.figures() | (misses.figures() if misses else {})
 
 
 def _variants(args: argparse.Namespace) -> Iterator[_Variant]:

@@ -13,6 +13,7 @@ from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.tools.simulate.clock import VirtualClock
 from lbproxy.tools.simulate.cluster import Cluster, Deployment
 from lbproxy.tools.simulate.engine import Sequence
+from lbproxy.tools.simulate.misses import SimulatedMisses
 from lbproxy.tools.simulate.results import Results, Sample
 from lbproxy.tools.simulate.split import Links, Split
 from lbproxy.tools.simulate.workload import Turn, Workload
@@ -31,7 +32,9 @@ class Simulation:
         cluster: Cluster,
         make_scheduler: Callable[[Clock], Scheduler],
         seed: int,
+        misses: SimulatedMisses | None = None,
     ) -> None:
+        self._misses = misses
         self._workload, self._random = workload, Random(seed)
         self._clock = VirtualClock()
         self._deployment = Deployment(cluster, make_scheduler, self._clock)
@@ -113,10 +116,14 @@ class Simulation:
         self._inflight[name] += 1
         self._results.peak_inflight = max(self._results.peak_inflight, self._inflight[name])
         send = partial(self._engines[name].submit, call)
+        if self._misses:
+            self._misses.placed(call.splitter, call.prompt, reservation)
         is_long = self._results.prefillers and call.splitter.is_long(call.prompt, reservation)
         if is_long and isinstance(leg := call.splitter.book(call.prompt, reservation), Reservation):
             call.split = Split(call, call.splitter, (leg, reservation), self._engines, self._links)
             send = call.split.start
+            if self._misses:
+                self._misses.placed(call.splitter, call.prompt, leg)
         self._clock.call_later(NETWORK_SECONDS, send)
 
     def _begin(self, call: "_Call") -> None:
@@ -134,6 +141,9 @@ class Simulation:
             self._clock.time(),
         )
         self._inflight[name] -= 1
+        if self._misses:
+            cached = call.split.cached_tokens if call.split else call.cached_tokens
+            self._misses.finished(call.splitter, call.prompt, cached)
         about = (call.prompt.tenant, call.prompt.tokens, call.turn.output_tokens, name)
         times = (call.sent, call.first_token_at, now)
         samples.append(Sample(*about, *times, bool(call.split), call.turn.is_typed))

@@ -72,6 +72,11 @@ class Split:
         self._leg = Leg(sequence.prompt, prefiller, self._hand_over)
         self.start = partial(prefiller.submit, self._leg)
 
+    @property
+    def cached_tokens(self) -> int:
+        """As in vLLM, the prefill backend's hit is the request's."""
+        return self._leg.cached_tokens
+
     def end(self) -> None:
         """The decoder has its first token."""
         self._leg.let_go()
