@@ -30,6 +30,7 @@ BODIES = {
     ),
     "6.6 MB of long floats, and NaN": (b"0.%b," % (b"1" * 90) * 999 + b"NaN,", 6_600_000),
     "1 MB of long floats, and NaN": (b"0.%b," % (b"1" * 90) * 999 + b"NaN,", 1_000_000),
+    "0.5 MB of empty messages": (b"{},", 524_000),
     "1 MB of nested lists": (b"[[[[[[[[]]]]]]]],", 1_000_000),
     "8 MB of lone surrogates": (b'"%b",' % (b"\\ud800" * 1000), 8_000_000),
     "64 MiB of lone surrogates": (b'"%b",' % (b"\\ud800" * 1000), 67_000_000),
@@ -56,16 +57,17 @@ async def reaches(port: int, name: str, value: float) -> None:
             await asyncio.sleep(0.002)
 
 
-async def bodies() -> None:
+async def bodies(**settings: object) -> None:
+    """Under a tenant's terms, a body that the proxy cannot check gets 400."""
     ports = free_ports(1)
     with await start_standin(ports, 1):
-        process, port = await start_lbproxy(urls(ports))
+        process, port = await start_lbproxy(urls(ports), **settings)
         with process:
             for name, (unit, size) in BODIES.items():
                 body = b'{"messages":[%b0],"model":"m"}' % (unit * (size // len(unit)))
                 answer = (await Client.connect(port)).post(body)
                 print(f"{name}: {await longest_pause(port, answer):.0f} ms")
-                assert answer.result().status == 200
+                assert answer.result().status in ((200, 400) if settings else (200,))
 
 
 async def large_fleet(folder: Path) -> None:
@@ -115,6 +117,9 @@ async def main() -> None:
     if shutil.which("redis-server"):
         await replicas()
     with tempfile.TemporaryDirectory() as folder:
+        (tenants := Path(folder, "tenants.toml")).write_text('[tenants.default]\ncache = "c"')
+        print("With a tenants file and a salt:")
+        await bodies(tenants_file=tenants)
         await large_fleet(Path(folder))
 
 

@@ -136,6 +136,23 @@ async def test_replicas_share_a_limit_and_no_request_waits_for_redis(lab, redis,
     assert [(await two.post()).status for _ in range(3)] == [200, 200, 429]
 
 
+async def test_replicas_share_a_limit_on_open_requests_which_end_with_their_replica(
+    lab, redis, tmp_path
+):
+    (tmp_path / "tenants").write_text("[tenants.default]\nmax_open_requests = 1")
+    backend = await lab.backend(behave=hold)
+    one, two = [await replica(lab, [backend], redis, tenants_file="tenants") for _ in range(2)]
+    call = one.begin()
+    await lab.arrival()
+    await two.reaches("backend_load", 1)
+    backend.behave = answer
+    assert (await two.post()).status == 429
+    call.add_done_callback(lambda call: call.exception())
+    one.process.kill()
+    await two.reaches("backend_load", 0)
+    assert (await two.post()).status == 200
+
+
 async def test_one_call_pauses_all_replicas_and_a_new_one_learns_of_it(lab, redis):
     servers = first, _ = await engines(lab, 2)
     one = await replica(lab, servers, redis, admin_key="boss")
