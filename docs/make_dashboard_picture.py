@@ -1,4 +1,4 @@
-"""Plays five minutes in a running `lbproxy demo`, prints its figures, and saves dashboard.png.
+"""Plays six minutes in a running `lbproxy demo`, prints its figures, and saves dashboard.png.
 
 python docs/make_dashboard_picture.py [http://127.0.0.1:8080]
 """
@@ -10,14 +10,17 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 URL = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8080"
-SCENES = (("16 agents", 50), ("48 agents", 80), ("Admission Off", 70), ("Admission On", 85))
+SCENES = (  # A button, and the seconds until the next.
+    *(("16 agents", 30), ("Clock On", 50), ("Clock Off", 10)),
+    *(("48 agents", 80), ("Admission Off", 70), ("Admission On", 85)),
+)
 SETTLED_STEPS = 8
 
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(
         executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
     )
-    page = browser.new_page(viewport={"width": 1280, "height": 1400})
+    page = browser.new_page(viewport={"width": 1280, "height": 1600})
     page.goto(f"{URL}/admin/")
     for button, seconds in SCENES:
         page.get_by_role("button", name=button).click()
@@ -25,6 +28,7 @@ with sync_playwright() as playwright:
         status = page.request.get(f"{URL}/admin/status").json()
         steps = status["history"][-SETTLED_STEPS:]
         _, prompt, cached, ttft_ms, streams = map(sum, zip(*steps, strict=True))
+        print(page.locator("#prefill p").inner_text())
         print(
             f"{button}: {status['demo']['tokens_per_second']:.0f} tokens/s, "
             f"{cached / prompt:.0%} hits, mean TTFT {ttft_ms / streams / 1000:.1f} s"
