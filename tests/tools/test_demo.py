@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import aiohttp
 import pytest
@@ -19,6 +20,24 @@ async def server():
     server.url = f"http://127.0.0.1:{server.port}"
     yield server
     await server.become(Condition.KILLED)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+async def test_the_proxy_resumes_the_stream_of_a_killed_server(lab, path):
+    servers = [SimulatedServer(EngineSpec()) for _ in range(2)]
+    for each in servers:
+        await each.become(Condition.RUNNING)
+    by_url = {f"http://127.0.0.1:{each.port}": each for each in servers}
+    proxy = await lab.proxy(by_url)
+    body = chat(model="demo") if "chat" in path else {"model": "demo", "prompt": "Hello"}
+    stream = await proxy.open(body | {"stream": True, "max_tokens": 60}, path)
+    begun = await stream.content.readany()
+    await by_url[stream.headers["x-lbproxy-backend"]].become(Condition.KILLED)
+    texts = re.findall(r'"(?:content|text)":"(.*?)"', (begun + await stream.read()).decode())
+    for each in servers:
+        await each.become(Condition.KILLED)
+    assert "".join(texts) == answer_text(60)
+    await proxy.reaches("resumes_total", 1, outcome="resumed")
 
 
 async def test_a_killed_server_drops_its_streams_and_comes_back_cold(lab, server):
@@ -48,20 +67,6 @@ async def test_a_frozen_server_answers_only_once_it_is_thawed(lab, server):
     assert (await status_of(proxy))["backends"][0]["state"] != "up" and not health.done()
     await server.become(Condition.RUNNING)
     assert (await health).status == 200
-
-
-async def test_a_server_continues_an_answer_from_its_last_word(lab, server):
-    async def choice(path, body):
-        async with lab.http.post(server.url + path, json=body) as response:
-            return (await response.json())["choices"][0]
-
-    begun, body = answer_text(17), chat(model="demo")
-    whole = (await choice(CHAT, body))["message"]["content"]
-    body["messages"].append({"role": "assistant", "content": begun})
-    rest = await choice(CHAT, body | {"continue_final_message": True})
-    assert begun + rest["message"]["content"] == whole
-    rest = await choice("/v1/completions", {"prompt": f"Hello{begun}", "max_tokens": 3})
-    assert begun + rest["text"] == answer_text(20)
 
 
 async def test_the_demo_drains_and_takes_orders_without_a_key_but_adds_nothing(lab):

@@ -44,7 +44,7 @@ function crowding({ agents, agent_choices, admission, tokens_per_second }) {
   return stack(el("h2", {}, "Demo: outgrow the caches"),
     small("Add agents until the working set passes the caches, then compare admission on and off."),
     row("Agents", ...agent_choices.map(n =>
-      control(String(n), { "aria-label": `${n} agents`, "aria-pressed": n === agents }, { agents: n })),
-    ...(admission === null ? [] : [toned("end", "Admission"), ...onAndOff("Admission", admission)]),
-    el("b", { class: "end figure" }, `${number(tokens_per_second)} tokens/s`)));
+      control(String(n), { "aria-label": `${n} agents`, "aria-pressed": n === agents }, { agents: n }))),
+    row(...(admission === null ? [] : ["Admission", ...onAndOff("Admission", admission)]),
+      el("b", { class: "figure" }, `${number(tokens_per_second)} tokens/s`)));
 }

@@ -20,6 +20,7 @@ MAX_MODEL_LEN = 131_072
 _BLOCK_TOKENS = 16
 _ANSWER = "This answer comes from a simulated vLLM server, which has no model to run. "
 _WORDS = [word + " " for word in _ANSWER.split()]  # One token each, and no two alike.
+_IDS = {word.strip(): number for number, word in enumerate(_WORDS, 1)}  # All other tokens are 0.
 
 
 def answer_text(tokens: int, start: int = 0) -> str:
@@ -82,6 +83,7 @@ class _Process:
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -108,7 +110,8 @@ class _Process:
         if prompt.model not in (MODEL, None):
             self._connector.free(transfer)
             return _error(404, "NotFoundError", f"The model `{prompt.model}` does not exist.")
-        start = _answered_so_far(fields)
+        ids = _given_ids(fields) or [0] * prompt.tokens * bool(fields.get("return_token_ids"))
+        start = len(ids) - ids.count(0)  # The answer so far.
         sequence = Sequence(prompt, prompt.max_tokens or 2 * len(_WORDS) - start)
         if prompt.tokens + sequence.output_tokens > MAX_MODEL_LEN:
             limit = f"This model's maximum context length is {MAX_MODEL_LEN} tokens."
@@ -120,7 +123,7 @@ class _Process:
             transfer, sequence
         ):
             return _error(500, "InternalServerError", "Internal server error")
-        reply = _Reply(sequence, chat, start)
+        reply = _Reply(sequence, chat, start, ids if fields.get("return_token_ids") else None)
         self._engine.submit(sequence)
         try:
             if prompt.stream:
@@ -154,9 +157,20 @@ class _Process:
     async def _tokenize(self, request: web.Request) -> web.Response:
         fields = await decode_object(await request.read()) or {}
         text = fields.get("prompt")
-        count = len(text.split()) if isinstance(text, str) else describe(fields, 0).tokens
-        answer = {"count": count, "max_model_len": MAX_MODEL_LEN, "tokens": [0] * count}
-        return web.json_response(answer)
+        if isinstance(text, str):
+            ids = [_IDS.get(word, 0) for word in text.split()]
+        else:
+            ids = [0] * describe(fields, 0).tokens
+        return web.json_response({"count": len(ids), "max_model_len": MAX_MODEL_LEN, "tokens": ids})
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        ids = _given_ids(
+            {"prompt": (await decode_object(await request.read()) or {}).get("tokens")}
+        )
+        if ids is None:
+            return _error(400, "BadRequestError", "The body must be JSON with `tokens`.")
+        words = (_WORDS[each - 1] if 0 < each <= len(_WORDS) else "? " for each in ids)
+        return web.json_response({"prompt": "".join(words)})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -196,7 +210,11 @@ class _Process:
 class _Reply:
     """The bodies of one answer, in the shape of a chat completion or of a plain one."""
 
-    def __init__(self, sequence: Sequence, chat: bool, start: int) -> None:
+    def __init__(
+        self, sequence: Sequence, chat: bool, start: int, prompt_ids: list[int] | None
+    ) -> None:
+        """With `prompt_ids`, it shows token ids too."""
+        self._prompt_ids = prompt_ids
         self._sequence, self._chat, self._start = sequence, chat, start
         self._id = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -206,17 +224,26 @@ class _Reply:
         text = answer_text(self._sequence.output_tokens, self._start)
         message = {"role": "assistant", "content": text}
         choice = self._choice({"message": message} if self._chat else {"text": text}, True)
-        return self._body("chat.completion", [choice]) | self._usage()
+        body = self._body("chat.completion", [choice]) | self._usage()
+        return self._with_ids(body, text, is_first=True)
 
     def chunk(self, position: int) -> dict[str, Any]:
         text = answer_text(1, self._start + position)
         delta = {"content": text} if position else {"role": "assistant", "content": text}
         last = position == self._sequence.output_tokens - 1
         choice = self._choice({"delta": delta} if self._chat else {"text": text}, last)
-        return self._body("chat.completion.chunk", [choice])
+        return self._with_ids(self._body("chat.completion.chunk", [choice]), text, not position)
 
     def usage_chunk(self) -> dict[str, Any]:
         return self._body("chat.completion.chunk", []) | self._usage()
+
+    def _with_ids(self, body: dict[str, Any], text: str, is_first: bool) -> dict[str, Any]:
+        if self._prompt_ids is not None:
+            (choice,) = body["choices"]
+            choice["token_ids"] = [_IDS[word] for word in text.split()]
+            if is_first:  # vLLM puts a chat's beside its choices, and a completion's inside.
+                (body if self._chat else choice)["prompt_token_ids"] = self._prompt_ids
+        return body
 
     def _choice(self, content: dict[str, Any], last: bool) -> dict[str, Any]:
         finish_reason = self._finish_reason if last else None
@@ -238,14 +265,12 @@ class _Reply:
         return {"usage": usage}
 
 
-def _answered_so_far(fields: dict[str, Any]) -> int:
-    """The tokens of the answer with which a prompt ends, if it is one to be continued."""
+def _given_ids(fields: dict[str, Any]) -> list[int] | None:
+    """The prompt as token ids, which is how the proxy asks for the rest of a cut answer."""
     match fields:
-        case {"continue_final_message": True, "messages": [*_, {"content": str(text)}]}:
-            return len(text.split())
-        case {"prompt": str(text)}:
-            return next((n for n, word in enumerate(_WORDS, 1) if text.endswith(word)), 0)
-    return 0
+        case {"kv_transfer_params": {"prompt_token_ids": list(ids)}} | {"prompt": list(ids)}:
+            return ids if all(type(each) is int for each in ids) else None
+    return None
 
 
 def _event(body: dict[str, Any]) -> bytes:
