@@ -24,6 +24,7 @@ from lbproxy.vllm.usage import Usage
 _GIVEN_UP = ("client_left", "request_timeout")
 _PROXY_IS_BUSY = ("no_backend", "queue_full", "queue_timeout", "no_descriptors", "shutting_down")
 _ASSUMED_TOKENS_PER_SECOND = 30.0  # Until a model's own speed is known. It is a slow GPU's.
+_MAX_UNSEEN_TOKENS = 32_768  # Of one sequence that has no limit of its own.
 _MIN_TOKENS_TO_TIME = 16
 _MAX_SPEEDS = 1000  # A trainer makes new models without end.
 
@@ -52,11 +53,13 @@ class Accounts:
         if prompt is None or not _is_billed(prompt, record):
             record.usage, record.billed = None, False
             if record.read_id and usage and usage.output:
-                self.background.end(record.read_id, usage)
+                self.background.was_read(record.read_id, usage)
         elif usage and usage.prompt is not None and usage.output is not None:
             record.billed, tokens = True, usage.prompt + usage.output
             self._learn_speed(prompt, record, usage.output)
-        elif _runs_on(prompt, record) and self.background.watch(prompt, record):
+        elif (name := _background_id(prompt, record)) and self.background.watch(
+            name, prompt, record
+        ):
             record.usage, record.billed = Usage(), True
             return
         else:
@@ -90,7 +93,7 @@ class Accounts:
 
     def _output_in(self, seconds: float, prompt: Prompt, charge: Charge) -> int:
         each = seconds * self._speeds.get(prompt.model, _ASSUMED_TOKENS_PER_SECOND)
-        return charge.sequences * round(min(each, charge.max_output or each))
+        return charge.sequences * round(min(each, charge.max_output or _MAX_UNSEEN_TOKENS))
 
     def _learn_speed(self, prompt: Prompt, record: RequestRecord, output: int) -> None:
         if output < _MIN_TOKENS_TO_TIME or record.resumes:
@@ -107,7 +110,7 @@ class Accounts:
             usual = self._speeds.get(prompt.model, output / seconds)
             self._speeds[prompt.model] = 1 / (0.9 / usual + 0.1 * seconds / output)
 
-    def _end_background(self, running: Running, usage: Usage | None, seconds: float) -> None:
+    def _end_background(self, running: Running, usage: Usage | None) -> None:
         """Bill it in a record of its own. The request that began it was counted at the time."""
         prompt, began = running.prompt, running.record
         record = RequestRecord(began.request_id, "/v1/responses/{id}", 200, usage=usage)
@@ -115,7 +118,7 @@ class Accounts:
         if usage is None:
             charge = began.charge or _assumed_charge(prompt, began)
             record.input_correction = began.input_correction
-            record.output_estimate = self._output_in(seconds, prompt, charge)
+            record.output_estimate = self._output_in(running.seconds, prompt, charge)
         tokens = self._estimate(prompt, record)
         record.billed = False
         if began.charge:
@@ -136,11 +139,11 @@ def _is_billed(prompt: Prompt, record: RequestRecord) -> bool:
     return record.status == 200 and has_answer
 
 
-def _runs_on(prompt: Prompt, record: RequestRecord) -> bool:
-    """Whether it is a background response. Unless streamed, that shows by its lack of usage."""
-    if record.stored_id is None:
-        return False
-    return record.charge.background if record.charge else not (prompt.stream or record.error)
+def _background_id(prompt: Prompt, record: RequestRecord) -> str | None:
+    """The id of its background response. Without a charge, only a lack of usage shows one."""
+    if record.charge:
+        return record.charge.background_id
+    return None if prompt.stream or record.error else record.stored_id
 
 
 def _assumed_charge(prompt: Prompt, record: RequestRecord) -> Charge:

@@ -36,8 +36,8 @@ class Charge(msgspec.Struct, gc=False, array_like=True):
     """The answers that it generates. Pooling and tokenizing have none."""
     max_output: int | None = None
     """The caller's limit for one sequence."""
-    background: bool = False
-    """The backend goes on with it when its connection has closed."""
+    background_id: str | None = None
+    """The id of a response that the backend goes on with after the connection has closed."""
     hides_output: bool = False
     """It asks that its stream leave out or delay tokens, so the text sent may be far too little."""
     follows: str | None = None
@@ -53,9 +53,9 @@ def estimate(tenant: str, route: str, fields: dict[str, Any], body_bytes: int) -
     prompts = count_prompts(fields)
     charge = Charge(tenant, max(1, input_tokens(fields, prompts, body_bytes)))
     if route == "/v1/responses":
-        charge.background = fields.get("background") is True
-        if isinstance(previous := fields.get("previous_response_id"), str):
-            charge.follows = previous[:256].encode(errors="replace").decode()
+        charge.follows = _id(fields.get("previous_response_id"))
+        if fields.get("background") is True:
+            charge.background_id = _id(fields.get("request_id"))
     options = fields.get("sampling_params") if route == "/inference/v1/generate" else fields
     options = options if isinstance(options, dict) else {}
     # On a route that we do not know, only a limit shows that it generates.
@@ -71,6 +71,10 @@ def estimate(tenant: str, route: str, fields: dict[str, Any], body_bytes: int) -
         )
         charge.output = charge.sequences * min(assumed, MAX_OUTPUT_TOKENS)
     return charge
+
+
+def _id(value: object) -> str | None:
+    return value[:1024].encode(errors="replace").decode() if isinstance(value, str) else None
 
 
 def _number(value: Any) -> int:

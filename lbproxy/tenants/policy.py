@@ -93,15 +93,19 @@ class TenantPolicy:
         changes: Fields = {}
         if self._has_terms and route.kind is Kind.PROMPT and not isinstance(fields, Form):
             changes = await self._required_changes(tenant, route, body, fields)
+        if route.api.stores_answers and "request_id" not in fields and fields.get("background"):
+            # To bill it we need its id, even if its caller leaves before any answer.
+            changes.setdefault("request_id", ids.new_response_id(tenant))
         if alias:
             shares = self._aliases[alias]
             previous = changes.get("previous_response_id") or fields.get("previous_response_id")
             if len(shares) > 1 and route.api.stores_answers:
                 shares = await self._able_to_continue(core, tenant, headers, previous, shares)
             changes["model"] = _pick(shares, alias, headers, fields)
-        if changes and isinstance(fields, Form):
-            fields |= changes
-            body = with_form_model(body, fields, changes["model"])
+        if isinstance(fields, Form):
+            if alias:
+                fields["model"] = changes["model"]
+                body = with_form_model(body, fields, changes["model"])
         elif changes:
             body = set_fields(body, fields, changes)
 

@@ -132,20 +132,24 @@ async def test_output_that_was_never_sent_is_billed_by_the_models_speed(lab, sta
     assert await usage(proxy) == [1, 105, 8000, 8105]
 
 
-@pytest.mark.parametrize("ending", ["completed", "read", "lost"])
+@pytest.mark.parametrize("ending", ["completed", "read", "lost", "left"])
 async def test_a_background_response_is_billed_once_even_if_nobody_reads_it(lab, start, ending):
     stored = {"object": "response", "status": "queued", "usage": None}
 
     def behave(request):
         if request.target == RESPONSES:
             stored["id"] = request.json["request_id"]
+            if ending == "left":
+                return
         request.reply(404 if stored["status"] == "lost" else 200, stored)
 
     backend = await lab.backend(behave=behave)
     proxy = await start([backend], "max_open_requests = 1")
     body = {"model": "m", "input": "a" * 40, "background": True, "max_output_tokens": 2}
-    await proxy.where(body, RESPONSES, headers=A)
-    await until(lambda: len(backend.requests) > 1)
+    call = proxy.begin(body, RESPONSES, headers=A)
+    await lab.arrival()
+    call.cancel() if ending == "left" else await call
+    await until(lambda: sum(request.method == "GET" for request in backend.requests) > 1)
     assert await usage(proxy) == [1, 0, 0, 0]
     assert (await proxy.post(headers=A)).status == 429
     stored |= {"status": ending, "usage": {"input_tokens": 7, "output_tokens": 3}}
