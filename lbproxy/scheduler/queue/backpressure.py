@@ -24,7 +24,9 @@ from lbproxy.scheduler.reservation import Reservation
 # The requests that should wait inside vLLM, so that it never lacks one to start: this many, or as
 # many as it starts while news of a start reaches us and the next request reaches it.
 MIN_SPARE, ROUND_TRIP_SECONDS = 1, 0.05
-MIN_QUEUE = 2  # One request waits inside vLLM whenever it has arrived during a step.
+# A queue is left to vLLM unless it has this many requests, and takes this long to start. Shorter
+# ones come of requests that arrive together, or during a step.
+MIN_QUEUE, MIN_QUEUE_SECONDS = 2, 0.5
 
 
 Divert = Callable[[Waiter, Reservation], bool]
@@ -85,31 +87,33 @@ class Backpressure:
     def read(self, backend: Backend, running: float, waiting: float) -> None:
         """Open, resize or close a backend's window, from the sequences that vLLM counts."""
         now, last, window = self._clock.time(), self._seen.get(backend), self.windows.get(backend)
-        kept = self.waiting_for(backend)
-        # Other replicas' requests wait there too, and one of ours may be many sequences.
-        ours = min(waiting, (backend.inflight - kept) * waiting / (running + waiting or 1))
-        seen = _Seen(now, running, waiting, backend.answered, ours >= MIN_QUEUE)
         if backend.cache.has_foreign_traffic:  # Others would take all that we leave.
             return self.close(backend)
         # vLLM updates its counts after each step, which may take longer than between readings.
-        if window and last and last.counts == seen.counts and running:
+        if window and last and running and last.counts == (running, waiting, backend.answered):
             return None
-        self._seen[backend] = seen
+        kept = self.waiting_for(backend)
+        sent = backend.inflight - kept
+        # Other replicas' requests wait there too, and one of ours may be many sequences.
+        ours = min(waiting, sent * waiting / (running + waiting or 1))
+        rate = (backend.answered - last.answered) / (now - last.at or inf) if last else 0
+        has_queue = ours >= max(MIN_QUEUE, rate * MIN_QUEUE_SECONDS)
+        self._seen[backend] = _Seen(now, running, waiting, backend.answered, has_queue)
         if last is None:
             return None
-        rate = (seen.answered - last.answered) / (now - last.at or inf)
-        spare = max(MIN_SPARE, ceil(rate * ROUND_TRIP_SECONDS))
         if window is None:
-            if not (last.had_queue and seen.had_queue):  # One reading may be of a passing burst.
+            if not (last.had_queue and has_queue):  # One reading may be of a passing burst.
                 return None
             window = self.windows[backend] = _Window(backend)
         elif not (waiting or window.was_needed):
             return self.close(backend)
-        if waiting:
+        if waiting >= window.spare:
             window.spare //= 2
-        elif not last.waiting:  # Twice none waited there while some waited here: it can start more.
+        elif not (waiting or last.waiting):  # Twice none waited there: it can start more.
             window.spare *= 2
-        window.spare = max(spare, window.spare)
+        # Those that vLLM does not have are on their way, which shows a round trip that is slower.
+        in_transit = sent - running - waiting
+        window.spare = ceil(max(MIN_SPARE, rate * ROUND_TRIP_SECONDS, in_transit, window.spare))
         window.limit = max(0, round(backend.unanswered - kept - ours)) + window.spare
         window.was_needed = kept > 0
         return self.send(backend)

@@ -86,6 +86,25 @@ def test_one_reading_of_a_burst_opens_no_window():
     assert count_sent(sent) == 9
 
 
+def test_a_queue_that_is_started_within_half_a_second_is_left_to_vllm():
+    harness = Harness(1)
+    for number in range(5):
+        harness.send(ask(number))
+    for _ in range(3):
+        for number in range(20):
+            harness.serve(ask(number))
+        harness.wait(2)
+        harness.scheduler.read_queue(harness.backends[0], 1, 4)
+    assert harness.send(ask("next")).reservation
+
+
+def test_the_window_also_covers_the_requests_that_are_on_their_way():
+    fleet = Busy()
+    waiting = fleet.ask(10)
+    fleet.read(2, 1)  # Two have not arrived, so two more may wait there.
+    assert count_sent(waiting) == 1
+
+
 def test_the_wait_has_no_timeout_and_a_full_queue_sends_instead_of_refusing():
     fleet = Busy(queue_timeout=1, max_queue=2)
     sent = fleet.ask(4)
