@@ -14,6 +14,8 @@ import aiohttp
 import pytest
 
 from tests.support.backend import PAGES
+from tests.support.engine import fleet as control
+from tests.support.lab import until
 from tests.support.sdks import ERRORS, Sdks
 from tests.support.writer import events_of
 
@@ -166,3 +168,21 @@ async def test_a_reasoning_model_gives_no_wrong_answer(lab, fleet, mode, extra):
     urls = [os.environ["VLLM_THINKER"]]
     share = await cut_everywhere(lab, fleet, urls, "chat", options, mode, step=1)
     assert share > 0.5 or extra.get("usage", True)
+
+
+@pytest.mark.parametrize("route", ["chat", "message", "response"])
+async def test_a_pause_never_makes_a_cut_answer_look_finished(lab, fleet, route):
+    """It pauses the servers, which needs `VLLM_SERVER_DEV_MODE=1`."""
+    proxy = await fleet.proxy(admin_key="boss")
+    async with Sdks(proxy.url, proxy.model) as sdks:
+        call = asyncio.create_task(getattr(sdks, route)(LIST, limit=200, temperature=0))
+        await until(lambda: sdks.progress.get("text"))
+        assert (await control(proxy, "pause"))[0] == 200
+        try:
+            if route == "chat":
+                assert (await call).finish == "abort"
+            else:
+                with pytest.raises(ERRORS, match="administrator"):
+                    await call
+        finally:
+            await control(proxy, "resume")
