@@ -18,7 +18,7 @@ from lbproxy.scheduler.backend import Backend, Standing
 
 MAX_BACKENDS = 3
 ASKED_FOR = "abort_asked_for"
-_PARTING_PROBES = 5  # vLLM aborts its requests a moment before it closes its port.
+_SHUTDOWN_PROBES = 5  # vLLM aborts its requests a moment before it closes its port.
 
 
 class Failures:
@@ -89,7 +89,7 @@ class Failures:
     def _identity(self, needs: Needs) -> object:
         return needs.prompt.blocks[-1] if needs.prompt.blocks else self._nameless
 
-    async def bar(self, needs: Needs) -> set[Backend]:
+    async def backends_to_avoid(self, needs: Needs) -> set[Backend]:
         """Return the backends that the next attempt must avoid. Raises if there is to be none."""
         barred = {member.backend for member, _ in self._all}
         member, model = self._all[-1][0], needs.prompt.model
@@ -99,8 +99,8 @@ class Failures:
         if (last := self.latest) is None:
             return set() if needs.resumes and barred.issuperset(usable) else barred
         outcomes = [outcome for _, outcome in self._all]
-        if last is Outcome.HALTED:
-            await self._require_parting(member)
+        if last is Outcome.ABORTED_MIDWAY:
+            await self._raise_unless_shutting_down(member)
         if (
             self._is_final
             or len(outcomes) > len(self._fleet.members) + MAX_BACKENDS  # Waits allow repeats.
@@ -158,9 +158,9 @@ class Failures:
         peers = (self._fleet.by_name[backend.name] for backend in group.members)
         return any(peer.has_served and not peer.is_refusing for peer in peers)
 
-    async def _require_parting(self, member: Member) -> None:
+    async def _raise_unless_shutting_down(self, member: Member) -> None:
         """An abort is somebody's wish, unless its server is going away."""
-        for _ in range(_PARTING_PROBES):
+        for _ in range(_SHUTDOWN_PROBES):
             if member.is_paused or member.health.state is State.ASLEEP:
                 raise ProxyError(503, ASKED_FOR, "The request was aborted.")
             if member.leaving or member.health.misses or member.health.state is State.DOWN:

@@ -9,9 +9,7 @@ class Stage(Enum):
 
     NOT_SENT = auto()
     NO_OUTPUT = auto()
-    OUTPUT = (
-        auto()
-    )  # The prompt counts as computed: it is cached there, and what was used is billed.
+    OUTPUT = auto()  # The prompt counts as cached there, and what was used is billed.
 
 
 class Retry(Enum):
@@ -58,44 +56,46 @@ class Outcome(Enum):
         self.stage, self.retry, self.blame, self.error_code = stage, retry, blame, code
 
     # fmt: off
-    SERVED =      "served",      Stage.OUTPUT,    Retry.NO,       _NOBODY,  None
+    SERVED =           "served",      Stage.OUTPUT,    Retry.NO,       _NOBODY,  None
     # The client went away, or its time ran out.
-    LEFT =        "left",        Stage.OUTPUT,    Retry.NO,       _NOBODY,  None
-    # An answer that says nothing of the backend's health, such as a redirect.
-    PASSED =      "passed",      Stage.NO_OUTPUT, Retry.NO,       _NOBODY,  None
+    LEFT =             "left",        Stage.OUTPUT,    Retry.NO,       _NOBODY,  None
+    # An answer that says nothing of the backend's health, such as a redirect. Also a caller's
+    # error that comes after output.
+    PASSED =           "passed",      Stage.NO_OUTPUT, Retry.NO,       _NOBODY,  None
 
     # The answer broke off after output had begun. A retry is then a resume.
-    CUT =         "cut",         Stage.OUTPUT,    Retry.BUDGETED, _BACKEND, "backend_lost"
+    CUT =              "cut",         Stage.OUTPUT,    Retry.BUDGETED, _BACKEND, "backend_lost"
     # The backend aborted it after output had begun. It moves only if that server is going away.
-    HALTED =      "halted",      Stage.OUTPUT,    Retry.YES,      _NOBODY,  "backend_error"
+    ABORTED_MIDWAY =   "halted",      Stage.OUTPUT,    Retry.YES,      _NOBODY,  "backend_error"
     # The backend aborted it at any point, because an admin said so through the proxy.
-    CANCELLED =   "cancelled",   Stage.OUTPUT,    Retry.NO,       _NOBODY,  "aborted"
+    ABORTED_BY_ADMIN = "cancelled",   Stage.OUTPUT,    Retry.NO,       _NOBODY,  "aborted"
 
     # The proxy itself had no file descriptor left.
-    EXHAUSTED =   "exhausted",   Stage.NOT_SENT,  Retry.NO,       _NOBODY,  "no_descriptors"
-    UNREACHABLE = "unreachable", Stage.NOT_SENT,  Retry.FREE,     _BACKEND, "backend_lost"
+    EXHAUSTED =        "exhausted",   Stage.NOT_SENT,  Retry.NO,       _NOBODY,  "no_descriptors"
+    UNREACHABLE =      "unreachable", Stage.NOT_SENT,  Retry.FREE,     _BACKEND, "backend_lost"
     # Connecting timed out, as it does when an accept queue is full.
-    OVERRUN =     "overrun",     Stage.NOT_SENT,  Retry.YES,      _BACKEND, "backend_lost"
+    OVERRUN =          "overrun",     Stage.NOT_SENT,  Retry.YES,      _BACKEND, "backend_lost"
 
-    DROPPED =     "dropped",     Stage.NO_OUTPUT, Retry.BUDGETED, _MAYBE,   "backend_lost"
-    STALLED =     "stalled",     Stage.NO_OUTPUT, Retry.YES,      _BACKEND, "backend_stalled"
+    DROPPED =          "dropped",     Stage.NO_OUTPUT, Retry.BUDGETED, _MAYBE,   "backend_lost"
+    STALLED =          "stalled",     Stage.NO_OUTPUT, Retry.YES,      _BACKEND, "backend_stalled"
     # 500, 502 or 504.
-    ERROR =       "error",       Stage.NO_OUTPUT, Retry.BUDGETED, _MAYBE,   "backend_error"
+    ERROR =            "error",       Stage.NO_OUTPUT, Retry.BUDGETED, _MAYBE,   "backend_error"
     # 429 or 503.
-    BUSY =        "busy",        Stage.NO_OUTPUT, Retry.BUDGETED, _NOBODY,  "backend_error"
+    BUSY =             "busy",        Stage.NO_OUTPUT, Retry.BUDGETED, _NOBODY,  "backend_error"
     # An error event without a code.
-    UNCLEAR =     "unclear",     Stage.NO_OUTPUT, Retry.ONCE,     _MAYBE,   "backend_error"
-    ABORTED =     "aborted",     Stage.NO_OUTPUT, Retry.ONCE,     _MAYBE,   "backend_error"
+    UNCLEAR =          "unclear",     Stage.NO_OUTPUT, Retry.ONCE,     _MAYBE,   "backend_error"
+    # The backend aborted it before any output.
+    ABORTED =          "aborted",     Stage.NO_OUTPUT, Retry.ONCE,     _MAYBE,   "backend_error"
 
-    WRONG_MODEL = "wrong_model", Stage.NO_OUTPUT, Retry.FREE,     _CALLER,  None
+    WRONG_MODEL =      "wrong_model", Stage.NO_OUTPUT, Retry.FREE,     _CALLER,  None
     # It moves only to a backend with a longer context.
-    TOO_LONG =    "too_long",    Stage.NO_OUTPUT, Retry.FREE,     _CALLER,  None
+    TOO_LONG =         "too_long",    Stage.NO_OUTPUT, Retry.FREE,     _CALLER,  None
     # A 404 that does not speak of the model.
-    NOT_FOUND =   "not_found",   Stage.NO_OUTPUT, Retry.BUDGETED, _CALLER,  None
+    NOT_FOUND =        "not_found",   Stage.NO_OUTPUT, Retry.BUDGETED, _CALLER,  None
     # 401 or 403.
-    DENIED =      "denied",      Stage.NO_OUTPUT, Retry.YES,      _CALLER,  None
+    DENIED =           "denied",      Stage.NO_OUTPUT, Retry.YES,      _CALLER,  None
     # Any other 4xx.
-    REFUSED =     "refused",     Stage.NO_OUTPUT, Retry.BUDGETED, _CALLER,  None
+    REFUSED =          "refused",     Stage.NO_OUTPUT, Retry.BUDGETED, _CALLER,  None
     # fmt: on
 
     @property

@@ -102,7 +102,7 @@ class LocalTicket(Ticket):
             if prompt.model in catalog.uneven:
                 tried = catalog.too_short_for(prompt)
         elif self._failures:
-            tried = await self._failures.bar(needs)
+            tried = await self._failures.backends_to_avoid(needs)
         if dispatcher.fleet.has_roles:
             self._scheduler = dispatcher.fleet.splitter.scheduler_for(prompt.model, self._only)
         scheduler = self._scheduler

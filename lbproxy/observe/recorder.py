@@ -26,7 +26,11 @@ _DEFAULT_BLOCK_TOKENS = 16  # vLLM's on a GPU.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RETRY_CAUSES = ("unreachable", "dropped", "error", "unclear", "busy", "stalled", "wrong_model")
 _RESUME_OUTCOMES = ("resumed", "unsafe", "not_kept", "asked_for", "failed")
-_SAME_CAUSE = {Outcome.ABORTED: "unclear", Outcome.OVERRUN: "unreachable", Outcome.HALTED: "cut"}
+_SAME_CAUSE = {
+    Outcome.ABORTED: "unclear",
+    Outcome.OVERRUN: "unreachable",
+    Outcome.ABORTED_MIDWAY: "cut",
+}
 
 
 class Histogram:

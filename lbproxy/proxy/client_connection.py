@@ -66,9 +66,8 @@ class ClientConnection(web.RequestHandler):
             (message, self._body), self._overhead = self._messages[-1], 0
             if not body.is_eof():
                 body.set_exception(self._refusal(getattr(message, "exc", None)))
-            if isinstance(
-                message, RawRequestMessage
-            ):  # With headers that `forget_headers` can empty.
+            if isinstance(message, RawRequestMessage):
+                # These copies are what `forget_headers` can empty.
                 headers: Any = {
                     "headers": message.headers.copy(),
                     "raw_headers": [*message.raw_headers],

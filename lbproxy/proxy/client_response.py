@@ -53,7 +53,8 @@ class ClientResponse:
             self._send_error(error)
         elif error and self._interruption:
             self._task.uncancel()
-            self._send_error(self._interruption)
+            if not self.is_whole:
+                self._send_error(self._interruption)
         elif isinstance(error, (asyncio.CancelledError, ConnectionError)):
             # Some clients hang up as soon as they have the last event.
             self.error, self.response = None if self.is_whole else "client_left", web.Response()

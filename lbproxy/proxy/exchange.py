@@ -1,6 +1,7 @@
-"""One forwarded request, from its body to its record. Start reading here."""
+"""One forwarded request, from its body to its record."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -20,7 +21,7 @@ from lbproxy.proxy.routes import Kind, Route
 from lbproxy.proxy.upstream_request import UpstreamRequest
 from lbproxy.proxy.upstream_response import UpstreamResponse
 from lbproxy.resume.recording import StreamRecording
-from lbproxy.resume.resumption import Resumption, can_record
+from lbproxy.resume.resumption import Resumption, can_resume
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.tenants.prompt_count import PromptCounter
 from lbproxy.vllm.api import Event, StreamEditor
@@ -29,7 +30,7 @@ from lbproxy.vllm.decode import decode_body
 from lbproxy.vllm.edit import set_fields
 from lbproxy.vllm.stream_parser import State
 
-_AS_IT_CAME = StreamEditor()
+_NO_EDITS = StreamEditor()
 _MAX_MESSAGE_CHARS = 300
 
 
@@ -48,9 +49,9 @@ class Exchange:
     """Reads a client's request, gets a backend's answer to it, and relays that."""
 
     __slots__ = (
-        "_alias", "_attempts", "_charged_body", "_client", "_config", "_editor", "_first_output_at",
-        "_hidden_header", "_prompt", "_recording", "_request", "_resumption", "_route", "_services",
-        "_ticket",
+        "_alias", "_attempts", "_charged_body", "_client", "_config", "_credentials", "_editor",
+        "_first_output_at", "_hidden_header", "_is_streamed", "_may_resume", "_prompt",
+        "_recording", "_request", "_resumption", "_route", "_services", "_ticket",
     )  # fmt: skip
 
     def __init__(
@@ -65,11 +66,13 @@ class Exchange:
         self._request, self._route, self._client = request, route, client
         self._ticket, self._config, self._services = ticket, config, services
         self._attempts = Attempts(services.backends, ticket)
-        self._editor = _AS_IT_CAME
+        self._editor = _NO_EDITS
+        self._is_streamed = self._may_resume = False
         self._prompt: Prompt | None = None
         self._alias: str | None = None
         self._hidden_header: str | None = None
         self._charged_body: bytes | bytearray = b""  # In case its prompt has to be counted.
+        self._credentials = b""  # For that count.
         self._recording: StreamRecording | None = None
         self._resumption: Resumption | None = None
         self._first_output_at: float | None = None
@@ -97,7 +100,7 @@ class Exchange:
         finally:
             if deadline:
                 deadline.cancel()
-            if self._editor is not _AS_IT_CAME:
+            if self._is_streamed:
                 services.keep_alives.remove(self._client)
             if self._recording:
                 self._charged_body = self._recording.request if self._config.policy else b""
@@ -119,6 +122,7 @@ class Exchange:
             body.replace(data)
             request_id = config.policy.request_id(body.tenant, route, request_id)
         if fields and fields.get("stream") is True:
+            self._is_streamed = True
             self._editor = route.api.editor(fields, config.settings.resume == "exact")
             if changes := self._editor.request_changes:
                 body.replace(set_fields(body.data, fields, changes))
@@ -127,7 +131,9 @@ class Exchange:
         if charge:
             self._client.headers |= await self._ticket.charge(charge)
             self._charged_body = body.data
-        if self._editor is not _AS_IT_CAME:
+            self._credentials = config.access.credentials(request.headers)
+        # An extra route may answer `stream` with something other than events, such as audio.
+        if self._is_streamed and not route.is_extra:
             self._services.keep_alives.add(self._client, self._editor, self._ticket)
         return upstream
 
@@ -135,7 +141,7 @@ class Exchange:
         """Send the client an answer that has begun, as far as it is sound."""
         client, parser = self._client, response.parser
         body, headers = response.request.body.drop(), relayed_headers(response.headers)
-        self._charged_body = b""
+        is_charged, self._charged_body = bool(self._charged_body), b""
         if self._hidden_header:
             headers = [header for header in headers if header[0] != self._hidden_header]
         if response.status >= 300 and self._config.settings.hide_placement:
@@ -150,15 +156,20 @@ class Exchange:
             length = response.fields.get(b"content-length")
             await client.begin(response.status, headers, False, length)
         else:
-            if self._config.settings.resume != "off" and can_record(response.request):
+            self._may_resume = self._config.settings.resume != "off" and can_resume(
+                response.request
+            )
+            if self._may_resume or is_charged:
                 self._recording = StreamRecording(self._services.buffer, body)
+            if self._is_streamed and self._route.is_extra:
+                self._services.keep_alives.add(client, self._editor, self._ticket)
             await client.begin(response.status, headers, True)
         del body, headers, response.headers, response.fields  # A long stream need not keep them.
         sink = client if client.is_chunked else None
-        record = self._recording.add if self._recording else None
-        while events := await response.next_events(sink, record):
-            if record:
-                record(b"".join([event.raw for event in events]))
+        keep_for_resume = self._recording.add if self._recording and self._may_resume else None
+        while events := await response.next_events(sink, keep_for_resume):
+            if keep_for_resume:
+                keep_for_resume(b"".join([event.raw for event in events]))
             client.is_whole = parser.state is State.COMPLETE
             await client.write(self._editor.edit(events))
             del events  # Or they would stay for as long as the stream does.
@@ -166,11 +177,11 @@ class Exchange:
 
     async def _relay_comments(self, response: UpstreamResponse, comments: list[Event]) -> None:
         await self._client.begin(200, relayed_headers(response.headers), True)
-        await self._client.write(_AS_IT_CAME.edit(comments))
+        await self._client.write(_NO_EDITS.edit(comments))
 
     async def _resume(self, request: UpstreamRequest, cut: UpstreamResponse) -> bool:
         """Have another backend go on with a cut stream. Return whether it is now whole."""
-        if self._recording is None or cut.lease.outcome.stage is not Stage.OUTPUT:
+        if not (self._may_resume and self._recording and cut.lease.outcome.stage is Stage.OUTPUT):
             return False
         backends = self._services.backends
         self._resumption = Resumption(request, cut, self._client, self._editor, backends)
@@ -193,7 +204,7 @@ class Exchange:
                 await client.begin(response.status, relayed_headers(response.headers), True)
             await client.write(self._editor.edit(ending))
         if parser.failure and parser.failure.error_code:
-            is_ordered = response.lease.outcome is Outcome.CANCELLED
+            is_ordered = response.lease.outcome is Outcome.ABORTED_BY_ADMIN
             client.error = "aborted" if is_ordered else "backend_error"
         if parser.is_lost:
             raise ProxyError(502, "backend_lost", "The connection to the backend was lost.")
@@ -214,11 +225,8 @@ class Exchange:
 
     def fill_in(self, record: RequestRecord, started_at: float) -> None:
         """Say what became of the request, once it has ended in any way."""
-        record.asked, record.alias, record.attempts = (
-            self._prompt,
-            self._alias,
-            self._attempts.count,
-        )
+        record.asked, record.alias = self._prompt, self._alias
+        record.attempts = self._attempts.count
         if (response := self._attempts.latest) is None:
             if lease := self._attempts.lease:  # It ended during a prefill on another backend.
                 record.backend, record.reason = lease.endpoint.name, lease.reason
@@ -247,16 +255,12 @@ class Exchange:
         if parser.api.stores_answers and parser.has_begun:
             record.stored_id = parser.reader.answer_id
 
-    async def count_prompt(self, record: RequestRecord) -> None:
-        """Ask the backend for the size of a prompt whose answer has ended without its usage."""
-        response, config = self._attempts.latest, self._config
+    def count_prompt(self, record: RequestRecord) -> Awaitable[int] | None:
+        """Gives the correction to the bill's input, if the answer has ended without its usage."""
+        response = self._attempts.latest
         is_counted = record.usage is not None and record.usage.prompt is not None
-        # A client that is still to get its error must not wait for this.
-        is_over = record.error == "client_left" or record.ttft is not None
-        if response and self._charged_body and record.billed and is_over and not is_counted:
-            record.input_correction = await self._services.prompt_counter.correction(
-                self._charged_body,
-                self._route.api.stores_answers,
-                response.lease.endpoint,
-                config.access.credentials(self._request.headers),
-            )
+        if is_counted or not (response and self._charged_body and record.billed):
+            return None
+        is_chat, endpoint = self._route.api.stores_answers, response.lease.endpoint
+        counter = self._services.prompt_counter
+        return counter.correction(self._charged_body, is_chat, endpoint, self._credentials)

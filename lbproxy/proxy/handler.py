@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -28,16 +28,15 @@ class Handler:
         """Wraps each ticket, if tracing is on."""
         self._time = asyncio.get_running_loop().time
         self._open: set[ClientResponse] = set()
+        self._counting: set[asyncio.Task[None]] = set()
         self._emptied = asyncio.Event()
         self._is_closed = False
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        config, started_at, exchange = self.config, self._time(), None
+        config, started_at, exchange, count = self.config, self._time(), None, None
         record = RequestRecord(request_id(request.headers), "other")
-        client, ticket = (
-            ClientResponse(request, record.request_id),
-            self.services.core.ticket(record),
-        )
+        client = ClientResponse(request, record.request_id)
+        ticket = self.services.core.ticket(record)
         if self.trace:
             ticket = self.trace(ticket, request)
         self._open.add(client)
@@ -59,17 +58,19 @@ class Handler:
             record.duration = self._time() - started_at
             if exchange:
                 exchange.fill_in(record, started_at)
-                if record.error:
-                    await exchange.count_prompt(record)
+                count = exchange.count_prompt(record) if record.error else None
         finally:
-            ticket.close()
+            if count:  # In a task of its own: aiohttp cancels this one when the connection closes.
+                self._counting.add(task := asyncio.create_task(_close_after(count, ticket)))
+                task.add_done_callback(self._counting.remove)
+            else:
+                ticket.close()
             self._open.remove(client)
             if self._is_closed and not self._open:
                 self._emptied.set()
         if exchange and self._open:
-            await asyncio.sleep(
-                0
-            )  # As in `Exchange.run`: all that are due are then written together.
+            # As in `Exchange.run`: the answers that are due are then written together.
+            await asyncio.sleep(0)
         if request.protocol.connected:
             self.server.idle[request.protocol] = None
         return client.response
@@ -113,7 +114,15 @@ class Handler:
             client.interrupt(_shutting_down())
         if self._open:
             await self._emptied.wait()
+        await asyncio.gather(*self._counting)
         await self.server.flush(deadline)
+
+
+async def _close_after(count: Awaitable[int], ticket: Ticket) -> None:
+    try:
+        ticket.record.input_correction = await count
+    finally:
+        ticket.close()
 
 
 def _shutting_down() -> ProxyError:

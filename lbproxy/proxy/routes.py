@@ -54,8 +54,8 @@ _RECORDED = (*_FORWARDED, Kind.MODELS, Kind.ADMIN_CHANGE)
 
 _POST, _GET = ("POST",), ("GET", "HEAD")
 _PROMPT_PATHS = """
-    /v1/chat/completions/batch /generative_scoring /inference/v1/generate /v1/embeddings /v2/embed
-    /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
+    /v1/chat/completions/batch /generative_scoring /v1/embeddings /v2/embed /pooling /classify
+    /score /v1/score /rerank /v1/rerank /v2/rerank
 """
 _FIXED = {
     path: Route(path, kind, methods)

@@ -14,7 +14,7 @@ from lbproxy.vllm.api import Event
 from lbproxy.vllm.body_parser import BodyParser
 from lbproxy.vllm.stream_parser import State, StreamParser
 
-MAX_WAITING_BYTES = 1 << 20  # After this much without a verdict, the answer is passed on.
+MAX_WAITING_BYTES = 1 << 20  # After this much without a verdict, most answers are passed on.
 MAX_WITHHELD_BYTES = 64 << 20  # Of an event that is not yet whole, or after a whole tool call.
 _READ_AHEAD_BYTES = 64 << 10
 _TAIL_SECONDS = 0.5  # How long a backend may take to end its stream, after an error or the end.
@@ -158,7 +158,7 @@ class UpstreamResponse:
                     await sink.drain()
                 self._resume_reading()
                 continue
-            if sink and parser.needs_no_deltas and parser.api.delta_mark:
+            if sink and parser.deltas_may_bypass and parser.api.delta_mark:
                 self._sink, self._recorder, self._delta_mark = sink, recorder, parser.api.delta_mark
                 self._connection.shortcut = self._relay_delta
             await self._next_change()
@@ -182,7 +182,7 @@ class UpstreamResponse:
     def error(self) -> ProxyError:
         """What to tell the client of a failure, where the backend's own error cannot be used."""
         failure = self.parser.failure or Outcome.DROPPED
-        if self.parser.outcome() is Outcome.CANCELLED:
+        if self.parser.outcome() is Outcome.ABORTED_BY_ADMIN:
             return ProxyError(503, "aborted", "An administrator aborted the request.")
         if failure.error_code == "no_descriptors":
             return ProxyError(503, failure.error_code, "The proxy is out of connections.")
@@ -215,7 +215,7 @@ class UpstreamResponse:
             self._connection.shortcut = None  # Later events must not overtake these.
         parser.feed(data)
         if parser.state is State.WAITING:
-            if parser.withheld_bytes > MAX_WAITING_BYTES:
+            if parser.withheld_bytes > MAX_WAITING_BYTES and self._may_pass_unjudged():
                 parser.begin()
             elif parser.engine_events and self._timer is None:
                 self._timer = self._loop.call_later(_ROLE_SECONDS, self._begin_without_output)
@@ -257,7 +257,14 @@ class UpstreamResponse:
         return True
 
     def _new_parser(self, is_stream: bool) -> StreamParser | BodyParser:
-        return (StreamParser if is_stream else BodyParser)(self.request.route.api)
+        parser = (StreamParser if is_stream else BodyParser)(self.request.route.api)
+        if is_stream and parser.api.generates:
+            parser.reader.sequences = self.request.needs.prompt.sequences
+        return parser
+
+    def _may_pass_unjudged(self) -> bool:
+        """On some APIs only the proxy can tell that a body was aborted, and only from all of it."""
+        return self.is_stream or self.status >= 300 or self.parser.api.names_aborts
 
     def _take_released(self) -> list[Event]:
         events, self.parser.released, self._unread = self.parser.released, [], 0

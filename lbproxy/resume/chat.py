@@ -86,6 +86,8 @@ class ChatTranscript(Transcript):
 
     def ending(self, last: Choice, usage: Json) -> list[Event]:
         chunk = self._envelope | {"choices": [], "usage": usage}
+        if self.fingerprint:
+            chunk["system_fingerprint"] = self.fingerprint
         return [Event(EventKind.USAGE, encode_event(chunk)), Event(EventKind.LAST, DONE)]
 
 

@@ -158,6 +158,8 @@ class Continuation:
             if self._stops.found is not None:
                 break
             self._backend_usage = chunk.usage or self._backend_usage
+            if not chunk.choices:
+                self._transcript.fingerprint = fields.get("system_fingerprint")
             for choice in chunk.choices[:1]:
                 self._edit(choice)
                 self._output.add(choice)

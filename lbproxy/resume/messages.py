@@ -7,7 +7,7 @@ chat's prompt must then have the length that the cut stream reported.
 import msgspec
 
 from lbproxy.resume.backend import LeasedBackend, Unproven
-from lbproxy.resume.transcript import Choice, OriginalPrompt, Transcript, read_as
+from lbproxy.resume.transcript import Choice, OriginalPrompt, Transcript, read_as, sets_only
 from lbproxy.vllm.api import Event, EventKind
 from lbproxy.vllm.sse import Json, encode_event
 from lbproxy.vllm.usage import read_usage
@@ -69,7 +69,7 @@ class MessageTranscript(Transcript):
             raise Unproven("its text has ended")
 
     def check(self) -> None:
-        if any(value for name, value in self.request.items() if name not in _PLAIN_FIELDS):
+        if not sets_only(self.request, _PLAIN_FIELDS):
             raise Unproven("its request has more than plain text")
         self.generation_request()
 

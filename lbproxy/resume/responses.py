@@ -8,7 +8,14 @@ import secrets
 import msgspec
 
 from lbproxy.resume.backend import LeasedBackend, Unproven, token_ids
-from lbproxy.resume.transcript import Choice, OriginalPrompt, Transcript, is_all_text, read_as
+from lbproxy.resume.transcript import (
+    Choice,
+    OriginalPrompt,
+    Transcript,
+    is_all_text,
+    read_as,
+    sets_only,
+)
 from lbproxy.vllm.api import Event, EventKind
 from lbproxy.vllm.responses import Responses
 from lbproxy.vllm.sse import Json, encode_event
@@ -65,7 +72,7 @@ class ResponseTranscript(Transcript):
             raise Unproven("it has more than one open message")
 
     def check(self) -> None:
-        if any(value for name, value in self.request.items() if name not in _PLAIN_FIELDS):
+        if not sets_only(self.request, _PLAIN_FIELDS):
             raise Unproven("its request has more than plain text")
         items = self.request.get("input")
         kinds = [isinstance(i, dict) and i.get("type", "message") for i in items or ()]

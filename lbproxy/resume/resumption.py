@@ -38,7 +38,7 @@ _RESUMABLE = (Chat.path, Completions.path, Messages.path, Responses.path)
 _PIECES_PER_TURN = 256  # A server's death cuts hundreds of streams at once, and others flow on.
 
 
-def can_record(request: UpstreamRequest) -> bool:
+def can_resume(request: UpstreamRequest) -> bool:
     return request.needs.prompt.stream and request.route.api.path in _RESUMABLE
 
 
@@ -74,7 +74,7 @@ class Resumption:
     async def run(self, recording: StreamRecording, attempts: Attempts) -> bool:
         """Return whether the client now has a whole answer."""
         try:
-            if self._cut.lease.outcome is Outcome.CANCELLED:
+            if self._cut.lease.outcome is Outcome.ABORTED_BY_ADMIN:
                 raise ProxyError(503, ASKED_FOR, "")
             transcript = await self._read(recording)
             while not self._is_whole:
@@ -143,9 +143,11 @@ class Resumption:
             return None
 
         response = await attempts.run(request, deliver, prepare=prepare)
-        if not response.parser.has_begun:
+        if self._is_whole:
+            return
+        if not response.parser.has_begun or response.lease.outcome is Outcome.PASSED:
             raise response.error()
-        if response.lease.outcome is Outcome.CANCELLED:
+        if response.lease.outcome is Outcome.ABORTED_BY_ADMIN:
             raise ProxyError(503, ASKED_FOR, "")
         if self._relayed is relayed and not response.parser.failure:
             raise Unproven("the rest has ended without any output")

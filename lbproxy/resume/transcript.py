@@ -1,6 +1,7 @@
 """What the client of a cut stream has been sent, in the terms that all APIs share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,11 @@ from lbproxy.vllm.apis import CHAT
 from lbproxy.vllm.sse import Json
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+# With these, false or 0 is as good as nothing. With others, such as `skip_special_tokens`, not.
+_HARMLESS_WHEN_OFF = (
+    *("background", "parallel_tool_calls", "include_stop_str_in_output", "top_logprobs"),
+    *("presence_penalty", "frequency_penalty", "enable_response_messages"),
+)
 
 
 class Choice(msgspec.Struct):
@@ -119,6 +125,8 @@ class Transcript(ABC):
     def __init__(self, request: Json) -> None:
         self.request, self.output = request, Output()
         self.prompt: OriginalPrompt | None = None
+        self.fingerprint: str | None = None
+        """The `system_fingerprint` of the backend that wrote the end."""
 
     @abstractmethod
     def take(self, event: Json) -> None:
@@ -152,6 +160,14 @@ class Transcript(ABC):
     @abstractmethod
     def ending(self, last: Choice, usage: Json) -> list[Event]:
         """The events that end the answer. `usage` is a chat's, for the whole of it."""
+
+
+def sets_only(request: Json, names: Container[str]) -> bool:
+    """Whether every other field of the request is as good as absent."""
+    return all(
+        name in names or value in (None, "", [], {}) or (name in _HARMLESS_WHEN_OFF and not value)
+        for name, value in request.items()
+    )
 
 
 def is_all_text(messages: object) -> bool:

@@ -1,7 +1,8 @@
 """What the proxy needs to know about one of vLLM's APIs.
 
-To add an API, subclass `Api` and `AnswerReader` in a new file, and list it in `apis.py`.
-`messages.py` is a short example.
+To add an API, subclass `Api` and `AnswerReader` in a new file, and add a line to `apis.py`.
+`messages.py` is a short example. The API then has a route, retries, keep-alives and bills. A cut
+stream of it ends in an error: resuming takes a `Transcript` too, in `lbproxy/resume`.
 """
 
 from abc import ABC, abstractmethod
@@ -62,6 +63,8 @@ class AnswerReader(ABC, Generic[Payload]):
     decoder: msgspec.json.Decoder[Payload]
     """Decodes the fields that matter, of an event or of a body, and skips the others."""
 
+    sequences = 1
+    """How many answers the request asked for at once."""
     answer_id: str | None = None
     failure: Outcome | None = None
     usage: Usage | None = None
@@ -90,11 +93,15 @@ class AnswerReader(ABC, Generic[Payload]):
 
     @abstractmethod
     def classify(self, name: str, event: Payload) -> EventKind:
-        """Say what an event is, and note what it tells. `name` is from its `event:` line."""
+        """Say what an event is. `name` is from its `event:` line.
+
+        Return `self.add_text(...)` for output and `self.fail(...)` for a failure, and set
+        `self.usage` when an event reports it: the bill comes from these.
+        """
 
     @abstractmethod
     def judge_body(self, body: Payload) -> None:
-        """Note what an answer that is not streamed tells."""
+        """Set `usage`, and `failure` if there is one, for an answer that is not streamed."""
 
     def done(self) -> EventKind:
         """Say what `data: [DONE]` is."""
@@ -142,8 +149,9 @@ class Api(ABC):
     delta_mark: ClassVar[bytes | None] = None
     """Bytes found only in an event that just adds text, which is relayed without being parsed.
 
-    No text from a caller or a model may be able to imitate them: they must have a raw newline,
-    or quotes where a JSON string would have escaped ones.
+    They are looked for in the HTTP chunk, where a newline precedes the event. No text from a
+    caller or a model may be able to imitate them: they must have a raw newline, or quotes where a
+    JSON string would have escaped ones. With None, every event is parsed.
     """
     names_aborts: ClassVar[bool] = False
     """Whether an aborted answer says so plainly, and so may go to the client as it is."""

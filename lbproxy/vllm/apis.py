@@ -5,7 +5,13 @@ from lbproxy.vllm.api import Api
 
 CHAT = chat.Chat()
 OTHER = other.Other()
-APIS: tuple[Api, ...] = (CHAT, chat.Completions(), messages.Messages(), responses.Responses())
+APIS: tuple[Api, ...] = (
+    CHAT,
+    chat.Completions(),
+    messages.Messages(),
+    responses.Responses(),
+    other.Generate(),
+)
 
 
 def api_for_errors(path: str) -> Api:

@@ -11,6 +11,7 @@ from lbproxy.vllm.errors import outcome_of_error_event
 from lbproxy.vllm.sse import Json, data_of, encode_event
 from lbproxy.vllm.usage import Usage, read_usage
 
+_MAX_ABORT_CHUNKS = 1024  # That the proxy writes for choices which have none.
 _JSON_SYNTAX = re.compile(r'[{}"\\]')
 # In a text, the quotes of these would be escaped.
 _TOKEN_IDS = re.compile(rb'(token_ids": ?)\[[\d, ]*+\]')
@@ -107,6 +108,7 @@ class ChunkReader(AnswerReader[Chunk]):
     def __init__(self) -> None:
         self._arguments: dict[tuple[int, int], _Arguments] = {}
         self._tokens: dict[int, int] = {}  # Of each choice.
+        self._finished: dict[int, str] = {}  # Each choice's reason.
 
     def classify(self, name: str, event: Chunk) -> EventKind:
         if event.error:
@@ -134,6 +136,8 @@ class ChunkReader(AnswerReader[Chunk]):
             self.calls_tool, kind = True, self.add_text(piece)
             arguments = self._arguments.setdefault((choice.index, call.index), _Arguments())
             ends_call |= arguments.close_in(piece)
+        if choice.finish_reason:
+            self._finished[choice.index] = choice.finish_reason
         if choice.finish_reason == "abort":
             return self.fail(Outcome.ABORTED)
         self.calls_tool |= choice.finish_reason == "tool_calls"
@@ -153,8 +157,10 @@ class ChunkReader(AnswerReader[Chunk]):
 
     def done(self) -> EventKind:
         self.usage = self._latest_usage
-        # A chat that is aborted before its first token has no finish reason at all.
-        return EventKind.LAST if self.has_output else self.fail(Outcome.ABORTED)
+        # A choice that is aborted before its first token has no finish reason at all.
+        if not self.has_output or 0 < len(self._finished) < self.sequences:
+            return self.fail(Outcome.ABORTED)
+        return EventKind.LAST
 
     def judge_body(self, body: Chunk) -> None:
         self.answer_id, self.usage = body.id, read_usage(body.usage)
@@ -172,12 +178,17 @@ class ChunkReader(AnswerReader[Chunk]):
             return tail
         if not data_of(tail[0].raw).startswith(b"[DONE]"):
             return [*withheld, *tail]
-        if self.answer_id is None:
+        if self.answer_id is None or self.sequences > _MAX_ABORT_CHUNKS:
             return None
-        choice = {"index": 0, "delta": {}, "text": "", "finish_reason": "abort"}
-        abort = Event(EventKind.FINISH, encode_event({"id": self.answer_id, "choices": [choice]}))
+        choices = [
+            {"index": index, "delta": {}, "text": "", "finish_reason": "abort"}
+            for index in range(self.sequences)
+            if index not in self._finished
+        ]
+        chunks = [encode_event({"id": self.answer_id, "choices": [each]}) for each in choices]
+        aborts = [Event(EventKind.FINISH, chunk) for chunk in chunks]
         usage = [event for event in withheld if event.kind is EventKind.USAGE]
-        return [*(event for event in withheld if event not in usage), abort, *usage, *tail]
+        return [*(event for event in withheld if event not in usage), *aborts, *usage, *tail]
 
 
 class ChunkEditor(StreamEditor):

@@ -44,6 +44,7 @@ class _MessageReader(AnswerReader[_Payload]):
     """Reads one message."""
 
     decoder = msgspec.json.Decoder(_Payload)
+    _is_in_tool_call = False
 
     def classify(self, name: str, event: _Payload) -> EventKind:
         delta = event.delta or _Delta()
@@ -57,8 +58,11 @@ class _MessageReader(AnswerReader[_Payload]):
                 self.answer_id, self.usage = event.message.id, Usage(usage.prompt, usage.cached)
                 return EventKind.EMPTY
             case "content_block_start" if event.content_block == _Block("tool_use"):
-                self.calls_tool = True
+                self.calls_tool = self._is_in_tool_call = True
                 return EventKind.OUTPUT
+            case "content_block_stop" if self._is_in_tool_call:
+                self._is_in_tool_call = False
+                return EventKind.TOOL_CALL_END
             case "message_start" | "content_block_start" | "content_block_stop":
                 return EventKind.EMPTY
             case "message_delta":

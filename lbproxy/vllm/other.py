@@ -1,18 +1,19 @@
 """Every other route: pooling, audio, tokenizing, stored responses and the operator's own."""
 
-from lbproxy.vllm.api import Api, EventKind
-from lbproxy.vllm.chat import Chunk, ChunkReader
+from lbproxy.vllm.api import Api, EventKind, StreamEditor
+from lbproxy.vllm.chat import Chunk, ChunkEditor, ChunkReader
+from lbproxy.vllm.sse import Json
 from lbproxy.vllm.usage import read_usage
 
 
 class _OtherReader(ChunkReader):
-    """Finds usage and errors. Nothing else is known of such a stream, so nothing is withheld."""
+    """Finds usage and errors. Nothing else is known of such a stream, so the rest is output."""
 
     def classify(self, name: str, event: Chunk) -> EventKind:
         kind = super().classify(name, event)
         if event.choices is None:
             self._find_usage(event)
-        return kind if kind is EventKind.FAILURE else EventKind.OUTPUT
+        return kind if kind in (EventKind.FAILURE, EventKind.USAGE) else EventKind.OUTPUT
 
     def judge_body(self, body: Chunk) -> None:
         super().judge_body(body)
@@ -34,3 +35,12 @@ class Other(Api):
 
     def reader(self) -> _OtherReader:
         return _OtherReader()
+
+
+class Generate(Other):
+    """vLLM's route for token ids in and out. Like a chat, its stream has usage only on request."""
+
+    path = "/inference/v1/generate"
+
+    def editor(self, request: Json, wants_token_ids: bool) -> StreamEditor:
+        return ChunkEditor(request, wants_token_ids=False)

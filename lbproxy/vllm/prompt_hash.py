@@ -81,6 +81,8 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
 def _count_sequences(fields: dict[str, Any]) -> int:
     """A list of texts, or of lists of token ids, is that many prompts. Each gets `n` answers."""
     each, given = fields.get("n"), fields.get("prompt") or fields.get("input")
+    if "messages" in fields:
+        given = None
     prompts = len(given) if type(given) is list and given and type(given[0]) in (str, list) else 1
     return prompts * each if type(each) is int and 0 < each < 2**16 else prompts
 

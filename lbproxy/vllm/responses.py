@@ -10,7 +10,7 @@ from lbproxy.dispatch.outcomes import Outcome
 from lbproxy.errors import ProxyError
 from lbproxy.vllm.api import AnswerReader, Api, Event, EventKind, StreamEditor
 from lbproxy.vllm.errors import outcome_of_error_event
-from lbproxy.vllm.sse import Json, encode_event
+from lbproxy.vllm.sse import Json, encode_event, name_of
 from lbproxy.vllm.usage import read_usage
 
 _TOOL_CALLS = ("function_call", "custom_tool_call")
@@ -55,8 +55,8 @@ class _ResponseReader(AnswerReader[_Payload]):
         if name in _ENDS:
             self.judge_body(event.response or _Payload())
             return EventKind.FAILURE if self.failure else EventKind.LAST
-        if event.item and event.item.type in _TOOL_CALLS and name.endswith(".added"):
-            return EventKind.OUTPUT
+        if event.item and event.item.type in _TOOL_CALLS:
+            return EventKind.OUTPUT if name.endswith(".added") else EventKind.TOOL_CALL_END
         # After an abort vLLM marks the open item as done, even if it is half a tool call.
         if name.endswith((".added", ".done")):
             return EventKind.EMPTY
@@ -89,19 +89,18 @@ class _ResponseEditor(StreamEditor):
         self._id = request["request_id"] if chosen else f"resp_{secrets.token_hex(16)}"
         self.request_changes = {} if chosen else {"request_id": self._id}
         self._model = request.get("model")
-        self._has_begun = self._drops_created = False
+        self._has_begun = self._has_sent_created = False
 
     def edit(self, events: list[Event]) -> bytes:
-        if self._drops_created and events:
-            self._drops_created = False
-            events = events[1:] if events[0].kind is EventKind.PREAMBLE else events
+        if self._has_sent_created:
+            events = [event for event in events if name_of(event.raw) != "response.created"]
         self._has_begun |= bool(events)
         return super().edit(events)
 
     def keep_alive(self) -> bytes:
         if self._has_begun:
             return encode_event({"type": "keepalive"}, "keepalive")
-        self._has_begun = self._drops_created = True
+        self._has_begun = self._has_sent_created = True
         response = {"id": self._id, "object": "response", "created_at": int(time.time())}
         response |= {"model": self._model, "status": "in_progress", "output": []}
         created = {"type": "response.created", "sequence_number": 0, "response": response}

@@ -1,6 +1,7 @@
 """Judges a backend's answer as its bytes arrive, and says which may go to the client. No I/O.
 
-This is the one place that decides whether an answer is whole or was cut.
+Each API's `AnswerReader` says what an event means. This module decides, for all APIs alike, what
+is released and whether the answer is whole or was cut.
 
     WAITING    Nothing has been released, so the request can still move to another backend.
     STREAMING  Output is released as it comes.
@@ -67,7 +68,7 @@ class AnswerParser(ABC):
         return self.withheld_bytes
 
     @property
-    def needs_no_deltas(self) -> bool:
+    def deltas_may_bypass(self) -> bool:
         """Whether an event that only adds text could go to the client without passing here."""
         return False
 
@@ -108,11 +109,11 @@ class AnswerParser(ABC):
         if failure is None:
             return Outcome.SERVED if self.state is State.COMPLETE else Outcome.LEFT
         if failure is Outcome.ABORTED and self._was_told_to_abort():
-            return Outcome.CANCELLED
+            return Outcome.ABORTED_BY_ADMIN
         if not self.has_begun:
             return failure
         if failure is Outcome.ABORTED:
-            return Outcome.HALTED
+            return Outcome.ABORTED_MIDWAY
         return Outcome.PASSED if failure.blame is Blame.CALLER else Outcome.CUT
 
     def _was_told_to_abort(self) -> bool:
@@ -159,7 +160,7 @@ class StreamParser(AnswerParser):
         return self.withheld_bytes + len(self._splitter.partial)
 
     @property
-    def needs_no_deltas(self) -> bool:
+    def deltas_may_bypass(self) -> bool:
         is_idle = not (self.withheld or self.released or self._splitter.partial)
         return is_idle and self.state is State.STREAMING and self.reader.has_output
 

@@ -118,3 +118,23 @@ async def test_a_websocket_is_told_to_use_http(lab):
     upgrade = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
     reader, _writer = await proxy.raw(b"GET /v1/responses HTTP/1.1\r\nHost: x\r\n%b\r\n" % upgrade)
     assert (await reader.readline()).split()[1] == b"426"
+
+
+async def test_a_backends_comment_does_not_double_response_created(lab):
+    proxy = await lab.proxy([await lab.backend(behave=hold)], stream_keepalive="20ms")
+    opened = asyncio.create_task(proxy.open({"model": "m", "stream": True}, RESPONSES))
+    request, response = await lab.arrival(), await opened
+    request.open_stream(b": keep-alive\n\n" + recorded("responses_stream.http"))
+    request.end()
+    assert (await response.read()).count(b"event: response.created") == 1
+
+
+async def test_an_extra_route_gets_none_until_it_is_known_to_send_events(lab):
+    backend, path = await lab.backend(behave=hold), "/v1/audio/speech"
+    proxy = await lab.proxy([backend], stream_keepalive="20ms", extra_routes=path)
+    opened = asyncio.create_task(proxy.open({"model": "m", "input": "x", "stream": True}, path))
+    request = await lab.arrival()
+    later = await proxy.open(chat(stream=True))  # Its keep-alive shows that the time has passed.
+    request.send(b"HTTP/1.1 200 OK\r\ncontent-type: audio/pcm\r\ncontent-length: 3\r\n\r\nPCM")
+    assert await (await opened).read() == b"PCM"
+    later.close()

@@ -123,3 +123,34 @@ async def test_a_request_that_has_waited_goes_with_the_backend_key_of_that_momen
     assert (await lab.arrival()).header("authorization") == ["Bearer new"]
     for call in calls:
         call.cancel()
+
+
+@pytest.mark.parametrize("resume", ["auto", "off"])
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_the_prompt_of_an_unfinished_stream_is_counted(lab, tmp_path, is_cut, resume):
+    (tmp_path / "tenants.toml").write_text("[tenants.a]\n")
+    backend, key = await lab.backend(behave=hold), {"authorization": "Bearer k"}
+    proxy = await lab.proxy([backend], tenants_file=tmp_path / "tenants.toml", resume=resume)
+    body = chat("1" * 400, stream=True, presence_penalty=1)
+    opened = asyncio.create_task(proxy.open(body, headers=key))
+    (request := await lab.arrival()).open_stream(CHUNK)
+    response = await opened
+    request.drop() if is_cut else response.close()
+    question = await lab.arrival()
+    assert (question.target, question.header("authorization")) == ("/tokenize", ["Bearer k"])
+    question.reply(200, {"count": 430})
+    await proxy.reaches("prompt_tokens_total", 430)
+
+
+async def test_a_stream_of_token_ids_is_asked_for_its_usage(lab):
+    step = b'data: {"choices":[{"index":0,"finish_reason":"length","token_ids":[7]}]}\n\n'
+    usage = b'data: {"choices":[],"usage":{"prompt_tokens":31,"completion_tokens":1}}\n\n'
+    proxy = await lab.proxy([await lab.backend(behave=hold)])
+    body = {"model": "m", "token_ids": [1, 2], "sampling_params": {}, "stream": True}
+    opened = asyncio.create_task(proxy.open(body, "/inference/v1/generate"))
+    (request := await lab.arrival()).open_stream(step)
+    response = await opened
+    request.end(usage, DONE)
+    assert request.json["stream_options"] == {"include_usage": True}
+    assert await response.read() == step + DONE
+    await proxy.reaches("prompt_tokens_total", 31)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.backend import DONE, TOKEN, fail, hold
 from tests.support.lab import CHAT, chat, until
-from tests.support.writer import COMPLETIONS, TEXT, Writer, encode, events_of
+from tests.support.writer import COMPLETIONS, MESSAGES, RESPONSES, TEXT, Writer, encode, events_of
 
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 PROMPT = {"model": "m", "prompt": "The secret is 42.<assistant>", **USAGE}
@@ -259,3 +259,45 @@ async def test_a_tight_buffer_costs_the_chance_to_resume_and_refuses_nobody(lab)
     streams[2][1].close()
     buffer = proxy.relay.handler.services.buffer
     await until(lambda: buffer._used == buffer._lent == 0)
+
+
+async def test_a_continuation_that_is_refused_after_its_start_is_not_tried_for_ever(lab):
+    role = b'data: {"id":"c","choices":[{"index":0,"delta":{"role":"assistant"}}]}\n\n'
+    text = b'data: {"id":"c","choices":[{"index":0,"delta":{"content":"Hi"}}]}\n\n'
+    refusal = b'data: {"error":{"message":"The parser failed.","code":400}}\n\n'
+    proxy = await start(lab, hold)
+    opened = asyncio.create_task(proxy.open(chat(stream=True)))
+    (first := await lab.arrival()).open_stream(role)
+    response = await opened
+    first.drop()
+    (second := await lab.arrival()).open_stream(role, text)
+    await response.content.readuntil(b'"Hi"')
+    second.end(refusal, DONE)
+    assert await response.content.readuntil(b'{"error"')
+    await proxy.reaches("errors_total", 1)
+    assert await proxy.metric("resumes_total", outcome="failed") == 1
+    assert await proxy.metric("resumes_total", outcome="unsafe") == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "resumed"),
+    [
+        (RESPONSES, "skip_special_tokens", 0),
+        (RESPONSES, "include_reasoning", 0),
+        (MESSAGES, "watermarking", 0),
+        (RESPONSES, "background", 1),
+    ],
+)
+async def test_a_false_field_that_a_continuation_would_lose_prevents_it(lab, path, field, resumed):
+    proxy = await start(lab, Writer(7))
+    body = {"model": "m", "input": "Hi"} if path == RESPONSES else chat(max_tokens=99)
+    await proxy.open(body | {"stream": True, field: False}, path)
+    await proxy.reaches("resumes_total", 1)
+    assert await proxy.metric("resumes_total", outcome="resumed") == resumed
+
+
+async def test_a_resumed_chat_keeps_its_fingerprint(lab):
+    proxy = await start(lab, Writer(5))
+    last = events_of(await (await proxy.open(STREAM)).read())[-1]
+    assert await proxy.metric("resumes_total", outcome="resumed") == 1
+    assert last["system_fingerprint"].startswith("vllm")

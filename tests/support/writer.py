@@ -258,7 +258,7 @@ def _whole(path, body, prompt, steps):
 
 
 def _chunks(body, prompt, steps, number, is_aborted=False):
-    role, chunk, *_, last, _usage_chunk = _captured("chat_stream_usage.http")
+    role, chunk, *_, usage_chunk = _captured("chat_stream_usage.http")
     own, has_ids = {"id": f"cmpl-{number}", "created": number}, body.get("return_token_ids")
     options, is_chat = body.get("stream_options") or {}, "messages" in body
     events, offset, has_call = [], 0, False
@@ -301,7 +301,7 @@ def _chunks(body, prompt, steps, number, is_aborted=False):
         events, ending = [], events
     if options.get("include_usage"):
         generated = [step for step in steps if step.token is not None]
-        ending.append(last | own | {"choices": [], "usage": _usage(prompt, generated)})
+        ending.append(usage_chunk | own | {"usage": _usage(prompt, generated)})
     return own["id"], events, [*ending, None]
 
 

@@ -129,6 +129,7 @@ async def test_output_that_was_never_sent_is_billed_by_the_models_speed(lab, sta
     backend.behave = hold
     body = chat("a" * 400, max_tokens=4000, n=2, **unseen)
     assert (await proxy.post(body, headers=A)).status == 504
+    await proxy.reaches("requests_total", 2)
     assert await usage(proxy) == [1, 105, 8000, 8105]
 
 

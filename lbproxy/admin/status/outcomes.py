@@ -81,7 +81,7 @@ class Outcomes:
 
     def placed(self, prompt: Prompt, reservation: Reservation, after: Outcome | None) -> None:
         self._now.attempts[reservation.backend.name] += 1
-        if after and after is not Outcome.CUT and after is not Outcome.HALTED:
+        if after and after is not Outcome.CUT and after is not Outcome.ABORTED_MIDWAY:
             self._now.retries[after.value] += 1
 
     def finished(self, prompt: Prompt | None, record: RequestRecord) -> None:
