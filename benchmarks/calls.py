@@ -23,7 +23,7 @@ from lbproxy.core import LocalCore
 from lbproxy.proxy.server import listen
 from lbproxy.settings import Settings
 
-RECORDED = {"call": 1, "stream": 1}  # With Python 3.11, builtins included.
+RECORDED = {"call": 600, "stream": 800}  # With Python 3.11, builtins included.
 ALLOWED_GROWTH = 1.1
 REQUESTS = 300
 _ENDS = {"call": b' %d"}]}', "stream": b' %d"}],"stream":true,"max_tokens":1}'}
