@@ -23,6 +23,7 @@ class Bill(Prefill):
     """Requests and tokens of one tenant on one model."""
 
     output: int = 0
+    audio_seconds: int = 0
     # The parts of the prompt, cached and output tokens that no backend reported.
     estimated_prompt: int = 0
     estimated_cached: int = 0

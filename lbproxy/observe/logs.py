@@ -119,6 +119,8 @@ def _as_text(now: str, prompt: Prompt | None, r: RequestRecord, miss: Miss | Non
             line += f" cached_tokens={usage.cached}"
         if usage.output is not None:
             line += f" output_tokens={usage.output}"
+        if usage.audio_seconds is not None:
+            line += f" audio_seconds={usage.audio_seconds:g}"
     if r.estimated:
         line += " estimated=true"
     cause, changed_at, is_predicted = _cause_of(r, miss)
@@ -160,6 +162,7 @@ def _as_json(now: str, prompt: Prompt | None, r: RequestRecord, miss: Miss | Non
         "prompt_tokens": r.usage and r.usage.prompt,
         "cached_tokens": r.usage and r.usage.cached,
         "output_tokens": r.usage and r.usage.output,
+        "audio_seconds": r.usage and r.usage.audio_seconds,
         "estimated": r.estimated is not None,
         "miss": cause,
         "changed_at": changed_at,

@@ -42,6 +42,7 @@ def _unless_0(figure: str) -> Callable[[Bill], int | None]:
 _BILL_COLUMNS: list[Column[Bill]] = [
     Column("billed_requests_total", "Answered requests.", attrgetter("requests")),
     *(Column(f"{k}_tokens_total", f"Their {k} tokens.", attrgetter(k)) for k in _TOKEN_KINDS),
+    Column("audio_seconds_total", "Transcribed audio.", _unless_0("audio_seconds")),
     *(
         Column(
             "estimated_tokens_total",

@@ -1,6 +1,7 @@
 """Counts what happens to requests, in plain numbers: a metrics library's objects cost too much."""
 
 import asyncio
+import math
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -142,6 +143,11 @@ class Recorder:
         if model is OTHER and prompt.model in self._unloaded:
             model = prompt.model
         bill, tokens = self.bills.to_change((model, tenant)), usage.prompt or 0
+        bill.requests += record.billed
+        if usage.prompt is None and usage.output is None:
+            # Audio has no tokens, and those of a background response come in a later record.
+            bill.audio_seconds += math.ceil(usage.audio_seconds or 0)
+            return None
         cached, is_reported = min(usage.cached or 0, tokens), usage.cached is not None
         if estimated := record.estimated:
             bill.estimated_prompt += estimated.prompt or 0
@@ -154,7 +160,6 @@ class Recorder:
                 bill.estimated_cached += cached
             else:  # An embedding or a score: most such models have no prefix cache.
                 self._misses.abandon(prompt)
-        bill.requests += record.billed
         bill.prompt += tokens
         bill.cached += cached
         bill.output += usage.output or 0

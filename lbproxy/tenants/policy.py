@@ -226,6 +226,9 @@ def _changes_for_usage(route: Route, fields: Fields) -> Fields:
         if isinstance(flag := fields.get(name), (str, int, float)) and not isinstance(flag, bool):
             with contextlib.suppress(ValueError):  # Then vLLM refuses it.
                 changes[name] = _as_bool(flag)
+    # That route cannot stream. Asked to, it generates everything and reports only its last token.
+    if route.label == "/v1/chat/completions/batch" and fields.get("stream"):
+        changes["stream"] = False
     return changes
 
 

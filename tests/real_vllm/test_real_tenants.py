@@ -140,7 +140,7 @@ async def test_each_tenants_totals_are_what_vllm_reports(server):
                 expected[tenant] += await server.reported(route, body)
                 assert await server.billed(tenant) == expected[tenant], (route, body)
             count += 1
-    for route, body in generating("Why is the sky blue?", 12).items():
+    for route, body in generating("The sky is blue because", 12).items():
         if route in server.paths:
             relays.cut_after = 7
             await server.post(route, body | {"stream": True}, A)
@@ -199,10 +199,13 @@ async def test_no_body_is_served_without_its_exact_bill(server):
     headers = A | {"content-type": "application/json"}
     for route in random.choices((*GENERATION, f"{CHAT}/batch"), k=80):
         body = json_body(random, route, server.model, "other")
-        served += (await server.proxy.post(body, route, headers=headers)).status == 200
-    await server.proxy.reaches("billed_requests_total", served)
-    print(f"\n{served} of 80 served: {dict(billed := await server.billed('a'))}")
-    assert served > 30 and billed == await server.counted() - before
+        response = await server.proxy.post(body, route, headers=headers)
+        served += response.status == 200
+        await server.proxy.reaches("billed_requests_total", served)
+        billed = await server.billed("a")
+        assert billed == await server.counted() - before, (route, body[:500], response.body)
+    print(f"\n{served} of 80 served: {dict(billed)}")
+    assert served > 30
 
 
 async def test_a_background_response_that_nobody_reads_is_billed(server):

@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+import aiohttp
 import pytest
 
 from tests.support.backend import TOKEN, hold, recorded, replay
@@ -158,6 +159,8 @@ async def test_a_background_response_is_billed_once_even_if_nobody_reads_it(lab,
         assert (await proxy.get(f"{RESPONSES}/{stored['id']}", headers=A)).status == 200
     await until(lambda: proxy.metric("output_tokens_total"))
     assert await usage(proxy) == ([1, 10, 2, 12] if ending == "lost" else [1, 7, 3, 0])
+    causes = await proxy.metric("uncached_tokens_total")
+    assert causes == await proxy.metric("prompt_tokens_total")
     assert (await proxy.post(headers=A)).status != 429
 
 
@@ -187,3 +190,13 @@ async def test_embeddings_as_bytes_are_billed_as_reported(lab, start, encoding):
     assert (response.body, "metadata" in response.headers) == (b"\0\1", encoding == "bytes")
     await proxy.reaches("billed_requests_total", 1)
     assert await usage(proxy) == [1, 53, 0, 0]
+
+
+async def test_a_transcription_is_billed_by_its_seconds(lab, start):
+    reported = {"text": "Hi", "usage": {"type": "duration", "seconds": 3}}
+    proxy = await start([await lab.backend(behave=lambda request: request.reply(body=reported))])
+    form = aiohttp.FormData({"model": "m"})
+    form.add_field("file", b"RIFF", filename="a.wav")
+    await lab.http.post(f"{proxy.url}/v1/audio/transcriptions", data=form, headers=A)
+    await proxy.reaches("audio_seconds_total", 3, tenant="a", model="m")
+    assert await usage(proxy) == [1, 0, 0, 0]

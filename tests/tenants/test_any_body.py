@@ -20,6 +20,7 @@ async def test_whatever_is_served_keeps_to_the_terms_and_is_billed_as_reported(l
         except ValueError:
             return request.reply(400, {"error": {"code": 400}})
         served.append((request.target, fields))
+        assert not (request.target.endswith("/batch") and request.json.get("stream"))
         if not fields.get("stream"):
             return request.reply(body={"usage": USAGE})
         if request.target in STREAMS:
