@@ -6,9 +6,9 @@ change must add calls, or removes some, put the new count in `RECORDED`. `--list
 
 import argparse
 import asyncio
-import contextlib
 import http.client
-import io
+import os
+import socket
 import sys
 from collections import Counter
 from types import FrameType
@@ -23,19 +23,20 @@ from lbproxy.core import LocalCore
 from lbproxy.proxy.server import listen
 from lbproxy.settings import Settings
 
-RECORDED = {"call": 600, "stream": 800}  # With Python 3.11, builtins included.
+RECORDED = {"call": 560, "stream": 780}  # With Python 3.11, builtins included.
 ALLOWED_GROWTH = 1.1
 REQUESTS = 300
+_HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: proxy\r\nContent-Length: %d\r\n\r\n"
 _ENDS = {"call": b' %d"}]}', "stream": b' %d"}],"stream":true,"max_tokens":1}'}
 
 
 def send_requests(port: int, end: bytes) -> None:
     """From a thread, whose own calls are not counted."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+    with socket.create_connection(("127.0.0.1", port)) as connection:
         for number in range(REQUESTS):
             body = conversation(number % 8, 1000, 2) + end % number
-            connection.request("POST", "/v1/chat/completions", body)
-            response = connection.getresponse()
+            connection.sendall(_HEAD % len(body) + body)  # In two writes, the count would vary.
+            (response := http.client.HTTPResponse(connection)).begin()
             if response.status != 200 or b"word" not in response.read():
                 raise SystemExit(f"The proxy answered {response.status}")
 
@@ -69,8 +70,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--list", action="store_true")
     shows_all, has_grown = parser.parse_args().list, False
-    with contextlib.redirect_stderr(io.StringIO()):
-        results = uvloop.run(count_calls())
+    sys.stderr = open(os.dup(2), "w")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The proxy's log goes to this descriptor.
+    results = uvloop.run(count_calls())
     for kind, calls in results.items():
         for name, count in sorted(calls.items()) if shows_all else ():
             if count > REQUESTS / 4:

@@ -19,7 +19,7 @@ from lbproxy.scheduler.prompt import Prompt
 
 log = logging.getLogger(__name__)
 
-FLUSH_SECONDS = 0.02  # Too short for a reader to notice, and a batch under load.
+FLUSH_SECONDS = 0.1  # Too short for a reader to mind. Each batch costs a switch of threads.
 MAX_UNWRITTEN_BYTES = 1 << 20  # Past it lines are dropped, or an unread pipe would fill memory.
 _LAST_WRITE_SECONDS = 1.0  # At exit, which an unread pipe must not block.
 _MAX_NAME = 200  # Of a name that a client chose.

@@ -10,6 +10,8 @@ from lbproxy.workers.buffer_ledger import BufferLedger
 
 MIN_BYTES_PER_SECOND = 8 << 10  # Past the timeout, a body must have arrived at least this fast.
 TENANT_SHARE = 7 / 8  # Of the room that the others leave, so that there is always some for them.
+# One join is faster than a growing buffer, but for a moment it takes twice the memory.
+_MAX_JOINED_PIECES = 8
 
 
 class Borrower(Protocol):
@@ -113,7 +115,7 @@ class Body:
             )
         if request.content.is_eof():
             self.data = request.content.read_nowait()
-            self._count(len(self.data))
+            self._check(len(self.data), self.charge(len(self.data)))
         else:
             await self._read_as_it_comes(request)
 
@@ -124,22 +126,23 @@ class Body:
         expects = request.headers.get("expect", "").lower() == "100-continue"
         if expects and request.version == HttpVersion11 and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self.data, time = bytearray(), asyncio.get_running_loop().time
-        start = time()
+        time, pieces, size = asyncio.get_running_loop().time, list[bytes](), 0
+        self.data, start = bytearray(), time()
         try:
             while not content.at_eof():
-                size = len(self.data)
-                self.data += content.read_nowait()
-                if len(self.data) == size:
+                if not (piece := content.read_nowait()):
                     earned = min(time(), start + size / MIN_BYTES_PER_SECOND)
                     async with asyncio.timeout_at(earned + buffer.timeout):
-                        self.data += await content.readany()
-                self._count(len(self.data) - size)
+                        piece = await content.readany()
+                size += len(piece)
+                self._check(size, self.charge(len(piece)))
+                pieces.append(piece)
+                if self.data or len(pieces) > _MAX_JOINED_PIECES:
+                    self.data += b"".join(pieces)
+                    pieces.clear()
         except TimeoutError:
             raise ProxyError(408, "body_timeout", "The body stopped arriving.") from None
-
-    def _count(self, more: int) -> None:
-        self._check(len(self.data), self.charge(more))
+        self.data = self.data or b"".join(pieces)
 
     def _check(self, size: int, fits: bool) -> None:
         if size > (limit := self._buffer.max_body):

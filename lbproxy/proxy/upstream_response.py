@@ -158,8 +158,8 @@ class UpstreamResponse:
                     await sink.drain()
                 self._resume_reading()
                 continue
-            if sink and parser.deltas_may_bypass and parser.api.delta_mark:
-                self._sink, self._recorder, self._delta_mark = sink, recorder, parser.api.delta_mark
+            if sink and (mark := parser.bypass_mark):
+                self._sink, self._recorder, self._delta_mark = sink, recorder, mark
                 self._connection.shortcut = self._relay_delta
             await self._next_change()
         return self._take_released()
@@ -257,9 +257,12 @@ class UpstreamResponse:
         return True
 
     def _new_parser(self, is_stream: bool) -> StreamParser | BodyParser:
-        parser = (StreamParser if is_stream else BodyParser)(self.request.route.api)
-        if is_stream and parser.api.generates:
-            parser.reader.sequences = self.request.needs.prompt.sequences
+        api, needs = self.request.route.api, self.request.needs
+        if not is_stream:
+            return BodyParser(api)
+        parser = StreamParser(api, joins_deltas=not needs.resumes)  # Resuming edits each event.
+        if api.generates:
+            parser.reader.sequences = needs.prompt.sequences
         return parser
 
     def _may_pass_unjudged(self) -> bool:

@@ -132,7 +132,7 @@ class StreamEditor:
         self.request_changes: Json = {}
 
     def edit(self, events: list[Event]) -> bytes:
-        """Events with the API's `delta_mark` may go to the client without passing here."""
+        """Events with one of the API's `delta_marks` may go to the client without passing here."""
         return b"".join([event.raw for event in events])
 
     def keep_alive(self) -> bytes:
@@ -146,12 +146,12 @@ class Api(ABC):
     path: ClassVar[str]
     generates: ClassVar[bool] = True
     """Whether its streams have a last event, and end at their first error."""
-    delta_mark: ClassVar[bytes | None] = None
-    """Bytes found only in an event that just adds text, which is relayed without being parsed.
+    delta_marks: ClassVar[tuple[bytes, ...]] = ()
+    """Each is found only in events that just add text, which are relayed without being parsed.
 
-    They are looked for in the HTTP chunk, where a newline precedes the event. No text from a
-    caller or a model may be able to imitate them: they must have a raw newline, or quotes where a
-    JSON string would have escaped ones. With None, every event is parsed.
+    A mark may start with the newline before its event. No text from a caller or a model may be
+    able to imitate one: it must have a raw newline, or quotes where a JSON string would have
+    escaped ones. Without marks, every event is parsed.
     """
     names_aborts: ClassVar[bool] = False
     """Whether an aborted answer says so plainly, and so may go to the client as it is."""

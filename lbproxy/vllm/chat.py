@@ -1,7 +1,7 @@
 """`/v1/chat/completions` and `/v1/completions`, which both stream chunks of `choices`."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -250,7 +250,12 @@ class Chat(Api):
 
     path = "/v1/chat/completions"
     names_aborts = True
-    delta_mark = b'"},"logprobs":null,"finish_reason":null,"token_ids":null}]}\n'
+    # Servers and their versions differ in which of the empty fields they write.
+    delta_marks: ClassVar[tuple[bytes, ...]] = (
+        b'"},"logprobs":null,"finish_reason":null,"token_ids":null}]}\n',
+        b'"},"logprobs":null,"finish_reason":null}]}\n',
+        b'"},"finish_reason":null}]}\n',
+    )
 
     def reader(self) -> ChunkReader:
         return ChunkReader()
@@ -263,9 +268,9 @@ class Completions(Chat):
     """OpenAI's older Completions."""
 
     path = "/v1/completions"
-    delta_mark = (
+    delta_marks = (
         b'","logprobs":null,"finish_reason":null,"stop_reason":null,'
-        b'"prompt_token_ids":null,"token_ids":null}]}\n'
+        b'"prompt_token_ids":null,"token_ids":null}]}\n',
     )
 
     def has_one_prompt(self, request: Json) -> bool:

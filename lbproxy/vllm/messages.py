@@ -106,7 +106,7 @@ class Messages(Api):
     """Anthropic's Messages."""
 
     path = "/v1/messages"
-    delta_mark = b"\nevent: content_block_delta\n"
+    delta_marks = (b"\nevent: content_block_delta\n",)
 
     def reader(self) -> _MessageReader:
         return _MessageReader()

@@ -111,7 +111,7 @@ class Responses(Api):
     """OpenAI's Responses."""
 
     path = "/v1/responses"
-    delta_mark = b".delta\ndata: "
+    delta_marks = (b".delta\ndata: ",)
     hides_aborts = True
     stores_answers = True
     prefill_only: ClassVar[Json] = {"max_output_tokens": 1, "store": False}

@@ -28,6 +28,8 @@ from lbproxy.vllm.errors import error_message
 from lbproxy.vllm.sse import EventSplitter, data_of, name_of
 from lbproxy.vllm.usage import estimate_tokens
 
+_BURST_BYTES = 2048  # About ten events. A gateway before the backend may pass many on at once.
+
 
 class State(Enum):
     """Where an answer stands. The top of this file describes each state."""
@@ -68,9 +70,9 @@ class AnswerParser(ABC):
         return self.withheld_bytes
 
     @property
-    def deltas_may_bypass(self) -> bool:
-        """Whether an event that only adds text could go to the client without passing here."""
-        return False
+    def bypass_mark(self) -> bytes | None:
+        """For now, an event with these bytes may go to the client without passing here."""
+        return None
 
     @abstractmethod
     def feed(self, data: bytes) -> None: ...
@@ -148,10 +150,13 @@ class AnswerParser(ABC):
 class StreamParser(AnswerParser):
     """Parses a stream of server-sent events."""
 
-    __slots__ = ("_splitter", "_tail")
+    __slots__ = ("_joins_deltas", "_mark", "_splitter", "_tail")
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, joins_deltas: bool = False) -> None:
+        """With `joins_deltas`, a run of events that only add text may be released as one."""
         super().__init__(api)
+        self._joins_deltas = joins_deltas
+        self._mark: bytes | None = None  # The one of the API's `delta_marks` that this stream has.
         self._splitter = EventSplitter()
         self._tail: list[Event] = []  # The event that failed the stream, and those after it.
 
@@ -160,11 +165,12 @@ class StreamParser(AnswerParser):
         return self.withheld_bytes + len(self._splitter.partial)
 
     @property
-    def deltas_may_bypass(self) -> bool:
-        is_idle = not (self.withheld or self.released or self._splitter.partial)
-        return is_idle and self.state is State.STREAMING and self.reader.has_output
+    def bypass_mark(self) -> bytes | None:
+        return self._mark if self._is_in_text() and not self.released else None
 
     def feed(self, data: bytes) -> None:
+        if self._joins_deltas and len(data) > _BURST_BYTES:
+            data = self._take_burst(data)
         for raw in self._splitter.feed(data):
             self._take(raw)
 
@@ -187,23 +193,48 @@ class StreamParser(AnswerParser):
         return error_message(data_of(self._tail[0].raw)) if self._tail else None
 
     def estimate_output(self, deltas: int, delta_bytes: int, last_delta: bytes) -> int:
-        """The tokens so far, given the events that went past the parser.
-
-        Those differ only in their text, so one of them shows how much of each is not text.
-        """
+        """The tokens so far, given the events that went past the parser."""
         text_bytes = self.reader.text_bytes
         if deltas:
-            sample = self.api.reader()
-            sample.read_event("", data_of(last_delta))
-            text_bytes += delta_bytes - deltas * (len(last_delta) - sample.text_bytes)
+            text_bytes += self._text_bytes(deltas, delta_bytes, last_delta)
         by_text = estimate_tokens(self.reader.text_events + deltas, text_bytes)
         return by_text if deltas else self.reader.counted_tokens or by_text
+
+    def _text_bytes(self, deltas: int, size: int, sample: bytes) -> int:
+        """Deltas differ only in their text, so one of them shows how much of each is not text."""
+        reader = self.api.reader()
+        reader.read_event("", data_of(sample))
+        return size - deltas * (len(sample) - reader.text_bytes)
+
+    def _is_in_text(self) -> bool:
+        return self.state is State.STREAMING and not (self.withheld or self._splitter.partial)
+
+    def _take_burst(self, data: bytes) -> bytes:
+        """Take the first of many events, and the run of deltas after it. Return what is left."""
+        start = data.find(b"\n\n") + 2
+        for raw in self._splitter.feed(data[:start]):
+            self._take(raw)
+        if not (self._mark and self._is_in_text()):
+            return data[start:]
+        last_mark = data.rfind(self._mark, start - 1, data.rfind(b"\n\n") + 2)
+        end = data.find(b"\n\n", last_mark + 1) + 2
+        count = data.count(b"\n\n", start, end)
+        if last_mark < 0 or count != data.count(self._mark, start - 1, end):
+            return data[start:]
+        run = data[start:end]
+        self.engine_events += count
+        self.reader.text_events += count
+        self.reader.text_bytes += self._text_bytes(count, len(run), run[: run.find(b"\n\n") + 2])
+        self.released.append(Event(EventKind.OUTPUT, run))
+        return data[end:]
 
     def _take(self, raw: bytes) -> None:
         if data := data_of(raw):
             kind = self.reader.read_event(name_of(raw), data)
         else:
             kind = EventKind.COMMENT if raw.lstrip().startswith(b":") else EventKind.PREAMBLE
+        if kind is EventKind.OUTPUT and self._mark is None:
+            self._mark = next(filter((b"\n" + raw).__contains__, self.api.delta_marks), None)
         event, state = Event(kind, raw), self.state
         self.engine_events += kind is not EventKind.COMMENT and kind is not EventKind.PREAMBLE
         if state is State.COMPLETE or (kind is EventKind.COMMENT and state is not State.FAILED):

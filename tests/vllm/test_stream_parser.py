@@ -73,7 +73,7 @@ def test_a_tool_call_is_withheld_from_just_the_piece_that_makes_it_whole():
 
 @pytest.mark.parametrize("name", STREAMS)
 def test_no_text_can_imitate_the_mark_of_a_plain_delta(name):
-    mark, events = STREAMS[name].delta_mark, recorded(name).split(b"\n\n")[:-1]
+    mark, events = STREAMS[name].delta_marks[0], recorded(name).split(b"\n\n")[:-1]
     deltas = [event for event in events if mark in b"\r\n%b\n\n" % event]
     assert deltas and not any(ending in delta for delta in deltas for ending in ENDINGS)
     assert mark not in json.dumps({"text": mark.decode()}, separators=(",", ":")).encode()
@@ -106,3 +106,24 @@ def test_an_abort_is_told_from_an_empty_answer(api, body, is_aborted):
     parser.end(is_framed=True)
     assert parser.outcome() is (Outcome.ABORTED if is_aborted else Outcome.SERVED)
     assert not is_aborted or parser.visible_failure() is None
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_burst_of_events_gives_what_they_would_one_by_one(name):
+    random, api, joined = Random(2), STREAMS[name], 0
+    events = [event + b"\n\n" for event in recorded(name).split(b"\n\n")[:-1]]
+    for _ in range(60):
+        copies = [60 if api.delta_marks[0] in b"\n" + event else 1 for event in events]
+        stream = b"".join(map(bytes.__mul__, events, copies))
+        stream = stream[: random.choice([None, random.randrange(len(stream))])]
+        cuts = sorted(random.sample(range(len(stream) + 3), 3))
+        plain, joining = StreamParser(api), StreamParser(api, joins_deltas=True)
+        for parser in (plain, joining):
+            for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+                parser.feed(stream[start:end])
+        joined += len(joining.released) < len(plain.released)
+        assert (released(joining), joining.state) == (released(plain), plain.state)
+        assert (joining.withheld, joining.engine_events) == (plain.withheld, plain.engine_events)
+        assert joining.reader.text_events == plain.reader.text_events
+        assert joining.reader.text_bytes == pytest.approx(plain.reader.text_bytes, abs=20)
+    assert joined > 20
