@@ -170,7 +170,7 @@ class Ticket(ABC):
 
     @abstractmethod
     async def may_be_refused(self) -> bool:
-        """Whether it is in a wait that ends in a refusal if it lasts."""
+        """False while it has a backend, or is in a wait that cannot end in a refusal."""
 
     @abstractmethod
     async def acquire(self, needs: Needs) -> Lease:

@@ -86,7 +86,7 @@ class LocalTicket(Ticket):
         return headers
 
     async def may_be_refused(self) -> bool:
-        return self._waiter is not None and self._waiter.may_be_refused
+        return self._waiter.may_be_refused if self._waiter else not self._leases
 
     async def acquire(self, needs: Needs) -> Lease:
         dispatcher, prompt = self._dispatcher, needs.prompt
@@ -115,6 +115,7 @@ class LocalTicket(Ticket):
         def deliver(result: Reservation | ProxyError) -> None:
             # The ticket owns the lease from here on, even if its handler is already cancelled.
             lease = self._lease(result, needs) if isinstance(result, Reservation) else result
+            self._waiter = None
             if not answer.done():
                 answer.set_result(lease)
 
