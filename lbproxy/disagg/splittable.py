@@ -19,7 +19,7 @@ def can_split(api: Api, fields: dict[str, Any]) -> bool:
     """Whether both legs would render one and the same prompt, once."""
     if not api.generates or isinstance(fields, Outline) or any(map(fields.get, _UNSPLITTABLE)):
         return False
-    if any(fields.get(name) not in (None, 1) for name in ("n", "best_of")):
+    if fields.get("n") not in (None, 1) or fields.get("best_of") not in (None, 1):
         return False
     if fields.get("prompt_logprobs") is not None or fields.get("truncation") == "auto":
         return False

@@ -21,6 +21,7 @@ TURNS = 3  # This one and two before it: one alone may agree with another chat's
 _LEAST_STRIDE = 64
 _MAX_MESSAGES = 256  # How far back those turns are looked for.
 _MAX_PARTS = 64
+_KEPT_OPENINGS = 2048  # About 2 KB each.
 _BODY_FIELDS = ("content", "text", "tool_calls", "function", "arguments", "output", "thinking")
 
 
@@ -77,25 +78,39 @@ class Layout(NamedTuple):
     opening: int
     """The number of the first message that is not part of the system text."""
     message_ends: list[int]
-    tokens: int
+    opening_end: int
+    opening_hash: int
+    """The chained hash at the end of that message, or of a plain prompt."""
+
+
+# Each turn of a conversation opens as the one before did, so that is sampled only once.
+_openings: dict[tuple[int, int], tuple[Section, Section, Section]] = {}
 
 
 def outline(fields: dict[str, Any], messages: list[Any], layout: Layout) -> Outline:
     """`messages` is empty for a plain prompt."""
-    head, system_end, tools_end, first, ends, tokens = layout
+    key = layout.opening_hash, layout.opening_end
+    if (sections := _openings.get(key)) is None:
+        if len(_openings) >= _KEPT_OPENINGS:
+            _openings.clear()
+        sections = _openings[key] = _sample_opening(fields, messages, layout)
+    turns, late_system = _last_turns(messages, layout.opening)
+    return Outline(layout.head, *sections, layout.message_ends, turns, late_system)
+
+
+def _sample_opening(
+    fields: dict[str, Any], messages: list[Any], layout: Layout
+) -> tuple[Section, Section, Section]:
+    """The system text, the tools, and the first message after them."""
+    _, system_end, tools_end, first, _, end, _ = layout
     system = _text_of(fields.get("system") or fields.get("instructions"))
     for message in messages[: min(first, _MAX_PARTS)]:
         system += _text_of(message)
-    if first < len(messages):
-        text, end = _text_of(messages[first]), ends[first]
-    else:
-        text, end = _text_of(fields.get("prompt") or fields.get("input")), tokens
+    plain = fields.get("prompt") or fields.get("input")
+    text = _text_of(messages[first] if first < len(messages) else plain)
     opening = _sampled(text, tools_end, end, OPENING_SAMPLES if tools_end else SAMPLES)
     tools = Section(system_end, tools_end, _tool_samples(fields) if tools_end > system_end else [])
-    turns, late_system = _last_turns(messages, first)
-    return Outline(
-        head, _sampled(system, 0, system_end, SAMPLES), tools, opening, ends, turns, late_system
-    )
+    return _sampled(system, 0, system_end, SAMPLES), tools, opening
 
 
 def _text_of(value: Any) -> str:

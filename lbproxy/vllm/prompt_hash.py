@@ -7,6 +7,7 @@ spellings of one prompt agree. Changing any hash here empties every user's cache
 
 import json
 from array import array
+from bisect import bisect_left
 from codecs import utf_16_le_encode
 from collections.abc import Iterator
 from typing import Any
@@ -140,8 +141,10 @@ class _Chain:
     def layout(self) -> Layout:
         only_system = (self.digest, self.tokens, self.digest, self.tokens, len(self.message_ends))
         system, system_end, tools, tools_end, opening = self.context or only_system
-        head = (self.options, system, tools)
-        return Layout(head, system_end, tools_end, opening, self.message_ends, self.tokens)
+        head, ends = (self.options, system, tools), self.message_ends
+        end = ends[opening] if opening < len(ends) else self.tokens
+        digest = self.blocks[min(bisect_left(self.ends, end), len(self.blocks) - 1)]
+        return Layout(head, system_end, tools_end, opening, ends, end, digest)
 
     def add_request(self, fields: dict[str, Any]) -> None:
         for name in _TEMPLATE_FIELDS:
