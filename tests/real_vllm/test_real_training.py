@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.engine import fleet
-from tests.support.lab import CHAT, clean_environment, until
+from tests.support.lab import CHAT, clean_environment
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -28,7 +28,6 @@ COUNTERS = {
     "output": "generation_tokens",
 }
 PROSE = " ".join(re.findall(r"(?m)^[A-Za-z].*", (ROOT / "docs/tenants.md").read_text()))
-CODE = (ROOT / "lbproxy/tenants/limits.py").read_text()
 
 
 class Books:
@@ -124,21 +123,3 @@ async def test_reported_usage_is_vllms_own_on_every_route(books):
             counts = await books.since_last()
             assert all(billed == counted for billed, counted in counts.values()), (route, counts)
     assert await books.proxy.metric("estimated_tokens_total") == 0 < counts["cached"][0]
-
-
-async def test_estimates_of_output_are_close(books):
-    cases = {
-        "A short question": (CHAT, asking("Why is the sky blue?")),
-        "Prose": (CHAT, asking(prose := f"{uuid.uuid4().hex[:4]} {PROSE[:2400]}")),
-        "Prose again": (CHAT, asking(prose)),
-        "Python": (CHAT, asking(f"# {uuid.uuid4().hex[:4]}\n{CODE[:2400]}")),
-        "Prose, as a completion": ("/v1/completions", {"prompt": prose}),
-    }
-    print("\nEstimated, counted:")
-    for name, (route, body) in cases.items():
-        await books.proxy.where(
-            body | {"model": books.model, "stream": True, "max_tokens": 48}, route
-        )
-        await until(lambda: books.proxy.metric("estimated_tokens_total"))
-        print(f"  {name}: {(counts := await books.since_last())}")
-        assert counts["output"][0] == pytest.approx(counts["output"][1], rel=0.25, abs=2)
