@@ -24,14 +24,16 @@ class Answer:
 
 
 class Client(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
         self._parser = httptools.HttpResponseParser(self)
         self._ended: asyncio.Future[Answer] | None = None
         self.answer = Answer()
 
     @classmethod
-    async def connect(cls, port: int) -> "Client":
-        return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
+    async def connect(cls, port: int, key: bytes = b"none") -> "Client":
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(lambda: cls(key), "127.0.0.1", port))[1]
 
     def send(self, *request: bytes) -> asyncio.Future[Answer]:
         self.answer, self._ended = Answer(), asyncio.get_running_loop().create_future()
@@ -40,10 +42,11 @@ class Client(asyncio.Protocol):
 
     def post(self, *body: bytes, path: str = "/v1/chat/completions") -> asyncio.Future[Answer]:
         head = (
-            b"POST %b HTTP/1.1\r\nHost: proxy\r\nAuthorization: Bearer none\r\n%b"
+            b"POST %b HTTP/1.1\r\nHost: proxy\r\nAuthorization: Bearer %b\r\n%b"
             b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
         )
-        return self.send(head % (path.encode(), _SDK_LINES, sum(map(len, body))), *body)
+        size = sum(map(len, body))
+        return self.send(head % (path.encode(), self._key, _SDK_LINES, size), *body)
 
     def get(self, path: str) -> asyncio.Future[Answer]:
         return self.send(b"GET %b HTTP/1.1\r\nHost: proxy\r\n\r\n" % path.encode())

@@ -43,12 +43,19 @@ listen fleet
 CONNECTIONS = 32
 CONVERSATIONS = 64
 SECONDS = 2.0
+TURNS, TURN_SECONDS = 10, 0.25
+KEYS = (b"key-of-a", b"key-of-b")
+TENANTS = "".join(
+    f"[tenants.{name}]\nrequests_per_minute = 100_000_000\ntokens_per_minute = 1_000_000_000_000\n"
+    for name in "ab"
+)
 _PROSE = "a long prompt is mostly plain words and some code " * 5
 _WORDS = [*_PROSE.split(), '"key":', "\n", "naïve"]
 _CORES = sorted(os.sched_getaffinity(0))
 _numbers = itertools.count()
 
 Figures = dict[str, float]
+Table = dict[str, Figures]  # By proxy.
 
 
 @contextlib.asynccontextmanager
@@ -56,9 +63,16 @@ async def proxy_before_standins(
     name: str, gap: float = 1, backends: int = 4, **settings: object
 ) -> AsyncIterator[tuple[Process, int]]:
     ports = free_ports(backends)
-    with await start_standin(ports, gap, _CORES[0]):
+    with await start_standin(ports, gap, _CORES[0]), contextlib.ExitStack() as stack:
         if name == "lbproxy":
             process, port = await start_lbproxy(urls(ports), _CORES[-1], **settings)
+        elif name == "lbproxy+tenants":
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            (file := Path(folder, "tenants.toml")).write_text(TENANTS)
+            keys = (b"a:%b,b:%b" % KEYS).decode()
+            process, port = await start_lbproxy(
+                urls(ports), _CORES[-1], api_keys=keys, tenants_file=file
+            )
         elif name == "haproxy":
             process, port = await start_haproxy(ports)
         else:
@@ -94,7 +108,8 @@ def conversation(seed: int, size: int, messages: int) -> bytes:
     return json.dumps(body, ensure_ascii=False).encode().removesuffix(b'"}]}')
 
 
-async def requests(name: str, size: int, messages: int = 2, **options: int) -> Figures:
+async def requests(names: list[str], size: int, messages: int = 2, **options: int) -> Table:
+    """The proxies take short turns: a shared machine's speed drifts by a third within seconds."""
     bodies = [conversation(seed, size, messages) for seed in range(CONVERSATIONS)]
 
     async def load(clients: list[Client], seconds: float) -> list[float]:
@@ -105,23 +120,55 @@ async def requests(name: str, size: int, messages: int = 2, **options: int) -> F
                 answer = await client.post(random.choice(bodies), b' %d"}]}' % next(_numbers))
                 times.append(time.monotonic() - started)
                 if answer.body != standin.ANSWER:
-                    raise RuntimeError(f"{name} answered {answer.status}: {answer.body[:200]!r}")
+                    raise RuntimeError(f"the answer was {answer.status}: {answer.body[:200]!r}")
 
         await asyncio.gather(*map(work, clients))
         return times
 
-    async with proxy_before_standins(name, **options) as (process, port):
-        clients = [await Client.connect(port) for _ in range(CONNECTIONS)]
-        await load(clients, SECONDS / 2)
-        latency = median(await load(clients[:1], SECONDS / 2))
+    async def turn(process: Process, clients: list[Client]) -> Figures:
         before = process.cpu_seconds(), process.cpu_seconds(parent_only=True)
-        count = len(await load(clients, SECONDS))
+        count = len(await load(clients, TURN_SECONDS))
         figures = {"CPU µs": (process.cpu_seconds() - before[0]) * 1e6 / count}
         if "workers" in options:
-            figures["scheduler µs"] = (
-                (process.cpu_seconds(parent_only=True) - before[1]) * 1e6 / count
-            )
+            in_scheduler = process.cpu_seconds(parent_only=True) - before[1]
+            figures["scheduler µs"] = in_scheduler * 1e6 / count
+        latency = median(await load(clients[:1], TURN_SECONDS / 5))
         return figures | {"latency µs": latency * 1e6, "MiB": process.memory_mib()}
+
+    async with contextlib.AsyncExitStack() as stack:
+        proxies = {}
+        for name in names:
+            process, port = await stack.enter_async_context(proxy_before_standins(name, **options))
+            clients = [await Client.connect(port, KEYS[n % 2]) for n in range(CONNECTIONS)]
+            await load(clients, SECONDS / 2)
+            proxies[name] = process, clients
+        turns = defaultdict(list)
+        for name in names * TURNS:
+            turns[name].append(await turn(*proxies[name]))
+        return {name: medians(figures) for name, figures in turns.items()}
+
+
+def one_by_one(
+    measure: Callable[..., Awaitable[Figures]], *arguments: float
+) -> Callable[[list[str]], Awaitable[Table]]:
+    """Streams cannot take turns: they would have to stop in between."""
+
+    async def measure_all(names: list[str]) -> Table:
+        table = {}
+        for name in names:
+            try:
+                table[name] = await measure(name, *arguments)
+            except RuntimeError as error:
+                if name.startswith("lbproxy"):
+                    raise
+                print(f"{name} failed: {error}")
+        return table
+
+    return measure_all
+
+
+def medians(runs: list[Figures]) -> Figures:
+    return {key: median(run[key] for run in runs) for key in runs[0]}
 
 
 async def streams(
@@ -131,7 +178,7 @@ async def streams(
     async with proxy_before_standins(name, gap, **settings) as (process, port):
         clients = []
         for number in range(count):
-            clients.append(await Client.connect(port))
+            clients.append(await Client.connect(port, KEYS[number % 2]))
             clients[-1].post(prompt, b' %d"}],"stream":true,"max_tokens":9999}' % number)
         async with asyncio.timeout(60):
             while not all(client.answer.parts for client in clients):  # noqa: ASYNC110
@@ -168,7 +215,7 @@ async def answers(name: str, start: asyncio.Barrier | None = None, **settings: s
             raise RuntimeError(f"{name} answered {answer.status}: {answer.body[:200]!r}")
 
     async with proxy_before_standins(name, 0.025, **settings) as (process, port):
-        clients = [await Client.connect(port) for _ in range(100 if start else 300)]
+        clients = [await Client.connect(port, KEYS[n % 2]) for n in range(100 if start else 300)]
         for events in (300 if start else 1, 300):  # The first touch of memory would blur a ratio.
             if start:
                 await start.wait()
@@ -177,9 +224,7 @@ async def answers(name: str, start: asyncio.Barrier | None = None, **settings: s
         return {"CPU µs": (process.cpu_seconds() - before) * 1e6 / len(clients)}
 
 
-async def resume_modes(
-    measure: Callable[..., Awaitable[Figures]], *modes: str
-) -> dict[str, Figures]:
+async def resume_modes(measure: Callable[..., Awaitable[Figures]], *modes: str) -> Table:
     """All at once on the one core, so that they meet the same drift."""
     order = random.sample(modes, len(modes))  # It counts for 3%.
     start = asyncio.Barrier(len(modes))
@@ -188,22 +233,22 @@ async def resume_modes(
 
 
 COMPARISON = {
-    "1 KB request": lambda name: requests(name, 1000),
-    "32 KB request": lambda name: requests(name, 32_000, 40),
-    "400 KB request": lambda name: requests(name, 400_000),
-    "event, 1,000 streams": lambda name: streams(name, 1000, 0.04),
-    "event, 5,000 streams": lambda name: streams(name, 5000, 1),
-    "whole answer": answers,
+    "1 KB request": lambda names: requests(names, 1000),
+    "32 KB request": lambda names: requests(names, 32_000, 40),
+    "400 KB request": lambda names: requests(names, 400_000),
+    "event, 1,000 streams": one_by_one(streams, 1000, 0.04),
+    "event, 5,000 streams": one_by_one(streams, 5000, 1),
+    "whole answer": one_by_one(answers),
 }
 GROWTH = {
-    "400 KB request": lambda name: requests(name, 400_000),
-    "4 MB request": lambda name: requests(name, 4_000_000),
-    "event, 900 streams": lambda name: streams(name, 900, 0.1),
-    "event, 9,000 streams": lambda name: streams(name, 9000, 1),
-    "1 KB, 100 backends": lambda name: requests(name, 1000, backends=100),
-    "1 KB, 1,000 backends": lambda name: requests(name, 1000, backends=1000),
-    "1 KB, 2 workers": lambda name: requests(name, 1000, workers=2),
-    "32 KB, 2 workers": lambda name: requests(name, 32_000, 40, workers=2),
+    "400 KB request": lambda names: requests(names, 400_000),
+    "4 MB request": lambda names: requests(names, 4_000_000),
+    "event, 900 streams": one_by_one(streams, 900, 0.1),
+    "event, 9,000 streams": one_by_one(streams, 9000, 1),
+    "1 KB, 100 backends": lambda names: requests(names, 1000, backends=100),
+    "1 KB, 1,000 backends": lambda names: requests(names, 1000, backends=1000),
+    "1 KB, 2 workers": lambda names: requests(names, 1000, workers=2),
+    "32 KB, 2 workers": lambda names: requests(names, 32_000, 40, workers=2),
 }
 RESUME = {
     "event, 300 streams": (partial(streams, "lbproxy", 300, 0.04), "off", "auto"),
@@ -230,7 +275,8 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the workloads whose names hold this")
     parser.add_argument("--resume", action="store_true", help="lbproxy alone, in each RESUME mode")
     args = parser.parse_args()
-    names = ["lbproxy", *(() if args.growth else filter(shutil.which, [*PEER_COMMANDS, "haproxy"]))]
+    peers = filter(shutil.which, [*PEER_COMMANDS, "haproxy"])
+    names = ["lbproxy"] if args.growth else ["lbproxy", "lbproxy+tenants", *peers]
     os.sched_setaffinity(0, _CORES[:1])
     if args.resume:
         compare_resume_modes(args.only, args.repeats)
@@ -239,18 +285,12 @@ def main() -> None:
         if args.only not in workload:
             continue
         runs = defaultdict(list)
-        for name in names * args.repeats:
-            try:
-                figures = uvloop.run(measure(name))
-            except RuntimeError as error:
-                if name == "lbproxy":
-                    raise
-                print(f"{workload:22}{name:12} failed: {error}")
-            else:
+        for _ in range(args.repeats):
+            for name, figures in uvloop.run(measure(names)).items():
                 runs[name].append(figures)
         for name, results in runs.items():
-            cells = (f"{median(each[key] for each in results):8.1f} {key}" for key in results[0])
-            print(f"{workload:22}{name:12}", *cells, flush=True)
+            cells = (f"{value:8.1f} {key}" for key, value in medians(results).items())
+            print(f"{workload:22}{name:16}", *cells, flush=True)
 
 
 if __name__ == "__main__":
