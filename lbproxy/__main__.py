@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m lbproxy`."""
+
 from lbproxy.cli import main
 
 raise SystemExit(main())

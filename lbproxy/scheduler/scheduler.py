@@ -142,7 +142,7 @@ class Scheduler:
                 return None
             raise self.refusals.no_backend(prompt.model, only)
         is_new = not admitted and only is None
-        if self.admission.overflowing and is_new and self._waits_for_cache(prompt, group):
+        if self.admission.overflowing and is_new and self._reason_to_wait(prompt, group):
             return None
         if self.backpressure.windows and self.backpressure.governs(group):
             return None
@@ -178,7 +178,7 @@ class Scheduler:
         waiter.is_typed, waiter.is_admitted = admission.is_typed(prompt), admitted
         if admission.overflowing and admission.was_cut(prompt, group):
             waiter.is_admitted = True
-        if not admitted and only is None and self._waits_for_cache(prompt, group):
+        if not admitted and only is None and self._reason_to_wait(prompt, group):
             admission.enqueue(waiter)
             return waiter
         free = self.backpressure.governs(group) and self._free_now(prompt, group, tried, only)
@@ -214,7 +214,7 @@ class Scheduler:
 
     def why_wait(self, prompt: Prompt) -> str | None:
         """Why a new request would wait for room in a cache, if it would. Changes nothing."""
-        return self._waits_for_cache(prompt, self.placer.eligible(prompt.model, (), None))
+        return self._reason_to_wait(prompt, self.placer.eligible(prompt.model, (), None))
 
     def would_queue(self, prompt: Prompt, candidates: Candidates | None) -> bool:
         """Whether a new request, with those of `preview`, would wait for a backend.
@@ -263,7 +263,7 @@ class Scheduler:
             return choice
         return self.placer.strategy.choose(prompt, candidates)
 
-    def _waits_for_cache(self, prompt: Prompt, group: Group) -> str | None:
+    def _reason_to_wait(self, prompt: Prompt, group: Group) -> str | None:
         """With no room to wait, a request is sent rather than refused."""
         has_room = self.admission.queue.has_room(prompt, beside=self.queue)
         return self.admission.why_wait(prompt, group) if has_room else None

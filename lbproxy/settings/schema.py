@@ -43,6 +43,8 @@ Secret = Annotated[str | None, PlainValidator(values.secret)]
 
 
 class SettingsError(Exception):
+    """The settings are bad. `faults` has a line for each fault."""
+
     def __init__(self, faults: list[str]) -> None:
         super().__init__("\n".join(faults))
         self.faults = faults
@@ -54,6 +56,8 @@ def _setting(default: Any, meaning: str, shown: str | None = None, **limits: Any
 
 
 class Settings(BaseModel):
+    """Every setting, with its default and its meaning."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     backends: Annotated[tuple[Source, ...], PlainValidator(values.sources)] = _setting(

@@ -27,6 +27,8 @@ class Tenant(Table, frozen=True):
 
 
 class _TenantsFile(Document, frozen=True):
+    """The whole file."""
+
     tenants: dict[str, Tenant] = Field(default={})
 
 
