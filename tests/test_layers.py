@@ -40,3 +40,17 @@ def test_the_scheduler_has_no_io_and_no_clock():
 def test_the_public_api_keeps_its_names():
     names = {"Backend", "Candidates", "Choice", "Place", "Prompt", "QueueOrder", "Strategy"}
     assert names == set(lbproxy.__all__) <= set(dir(lbproxy))
+
+
+def test_the_wire_formats_have_no_io():
+    assert not re.search(r"(?m)^\s*(import|from) (socket|aiohttp)\b", source_of("vllm"))
+
+
+def test_every_module_and_class_says_what_it_is():
+    silent = [
+        f"{path.name}: {getattr(node, 'name', 'the module')}"
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, (ast.Module, ast.ClassDef)) and not ast.get_docstring(node)
+    ]
+    assert silent == []
