@@ -23,6 +23,8 @@ _PART_FIELDS = frozenset(
     )
 )
 """The fields in which a content part, and so a media id, can stand."""
+_NESTING_KEYS = ("content", "output")
+_MAX_ITEMS = 70_000  # More than real messages come to, in a body that is decoded whole.
 
 
 class Salts:
@@ -71,11 +73,10 @@ def cache_salt(salt: str, callers_own: object) -> str:
 
 
 def salt_media_ids(salt: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """Replace each media id in the fields, and return the fields that have changed."""
-    changed = {}
-    for name in _PART_FIELDS & fields.keys():
-        for part in _parts_with_ids(fields[name]):
-            part["uuid"], changed[name] = salted(salt, part["uuid"]), fields[name]
+    """Replace each media id in the fields, and return the fields that may have changed."""
+    searched, changed = {name: fields[name] for name in _PART_FIELDS & fields.keys()}, {}
+    for part in _parts_with_ids([*searched.values()]):
+        part["uuid"], changed = salted(salt, str(part["uuid"])), searched
     features = fields.get("features")  # Of `/inference/v1/generate`.
     if isinstance(features, dict) and isinstance(hashes := features.get("mm_hashes"), dict):
         for kind, ids in hashes.items():
@@ -84,17 +85,19 @@ def salt_media_ids(salt: str, fields: dict[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def _parts_with_ids(value: Any) -> Iterator[dict[str, Any]]:
-    unseen = [value]
-    while unseen:
+def _parts_with_ids(values: list[Any]) -> Iterator[dict[str, Any]]:
+    unseen = values
+    for _ in range(_MAX_ITEMS):
+        if not unseen:
+            return
         if type(item := unseen.pop()) is list:
-            if item and type(item[0]) is not int:  # Token ids may be millions.
-                unseen += item
+            if item and type(item[0]) is not int:  # Token ids may be many.
+                unseen += [each for each in item if each and type(each) is not str]
         elif type(item) is dict:
             if item.get("uuid") is not None:
-                item["uuid"] = str(item["uuid"])
                 yield item
-            unseen += (item.get("content"), item.get("output"))
+            unseen += [each for key in _NESTING_KEYS if type(each := item.get(key)) is list]
+    raise ProxyError(400, "bad_body", "The body has too many messages or parts to check.")
 
 
 def _any_spelling(key: str) -> str:

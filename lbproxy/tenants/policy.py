@@ -201,7 +201,7 @@ def _require_readable(route: Route, body: bytes | bytearray, fields: Fields | No
 
 
 def _has_transfer_params(fields: Fields) -> bool:
-    """They name a host for vLLM to contact, and cache blocks that may hold anybody's prompt."""
+    """They name a host for vLLM to contact, and cache blocks that may have anybody's prompt."""
     sampling = fields.get("sampling_params")
     extra_args = sampling.get("extra_args") if isinstance(sampling, dict) else None
     return any(
