@@ -20,7 +20,7 @@ with sync_playwright() as playwright:
     browser = playwright.chromium.launch(
         executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
     )
-    page = browser.new_page(viewport={"width": 1280, "height": 1600})
+    page = browser.new_page(viewport={"width": 1280, "height": 1800})
     page.goto(f"{URL}/admin/")
     for button, seconds in SCENES:
         page.get_by_role("button", name=button).click()
