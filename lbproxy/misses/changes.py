@@ -159,7 +159,7 @@ class _Search:
     def _repeated(self, section: Section) -> tuple[float, _Earlier | None] | None:
         """How much of it was sent before, and a prompt that had some. None without a sample."""
         best = None
-        # The tools' samples are their names, which hold wherever in them the difference is.
+        # The tools' samples are their names, which count wherever in them the difference is.
         start = self._past_difference if section.step else self._matched
         for samples in filter(None, section.samples_after(start)):
             found = self._known.samples.get_all([self._scope ^ sample for sample in samples])

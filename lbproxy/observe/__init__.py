@@ -1,1 +1,1 @@
-"""What operators see: logs, metrics, the trace log, the admin API and the dashboard."""
+"""What operators see: the log, the metrics, the trace log and spans."""

@@ -27,6 +27,7 @@ _DEFAULT_BLOCK_TOKENS = 16  # vLLM's on a GPU.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RETRY_CAUSES = ("unreachable", "dropped", "error", "unclear", "busy", "stalled", "wrong_model")
 _RESUME_OUTCOMES = ("resumed", "unsafe", "not_kept", "asked_for", "failed")
+# Outcomes that `lbproxy_retries_total` counts under the label of a similar one.
 _SAME_CAUSE = {
     Outcome.ABORTED: "unclear",
     Outcome.OVERRUN: "unreachable",
@@ -87,7 +88,7 @@ class Recorder:
         self.ring_steps = Histogram((0, 1, 2, 4, 8, 16, 32, 64))
 
     def labels(self, model: str | None, tenant: str) -> tuple[str, str]:
-        """Clients can make up names without end, so only known ones become labels."""
+        """Only known names become labels, since clients can make up others without end."""
         known = model is not None and model in self._named
         return str(model) if known else OTHER, tenant if tenant in self.tenants else OTHER
 

@@ -33,7 +33,7 @@ class Section(msgspec.Struct, gc=False, array_like=True):
     """Both are in tokens from the start of the prompt."""
     from_start: list[int] = []
     from_end: list[int] = []
-    """Measured from its end, so that they hold when its first words change their length."""
+    """Measured from its end, so that they stay the same when its first words change their length."""
     step: float = 0
     """The distance between two samples, as a share of the text. 0 if they have no order."""
 
@@ -52,7 +52,7 @@ class Section(msgspec.Struct, gc=False, array_like=True):
 
 
 class Outline(msgspec.Struct, gc=False, array_like=True):
-    """What is needed to tell where a prompt differs from an earlier one. It holds no text."""
+    """What is needed to tell where a prompt differs from an earlier one. It has no text."""
 
     head: tuple[int, int, int]
     """The chained hash after the options, after the system text, and after the tools."""

@@ -260,7 +260,7 @@ class _Chain:
             for name in _CALL_FIELDS:
                 if not (value := item.get(name)):
                     continue
-                if name == "output":  # A tool's result, which may hold media.
+                if name == "output":  # A tool's result, which may contain media.
                     self._add_content(value, seed)
                 else:
                     self._add_bytes(_canonical(value), seed)

@@ -74,7 +74,7 @@ def test_a_repeated_event_moves_up_and_pushes_nothing_out():
     assert [e.message for e in events.latest()] == [str(n) for n in reversed(range(MAX_EVENTS))]
 
 
-async def test_events_hold_what_the_log_level_keeps_off_stderr(lab):
+async def test_events_include_what_the_log_level_keeps_off_stderr(lab):
     backend = await lab.backend()
     proxy = await lab.process([], command=["demo"], admin_key="key", log_level="error")
     await proxy.post({"backend": backend.url}, "/admin/add", headers=ADMIN)
@@ -93,7 +93,7 @@ async def test_a_tenant_waits_in_one_lane_whatever_its_priorities(lab):
     (lane,) = queue["lanes"]
     assert (lane["depth"], lane["priorities"], lane["longest_wait"] > 0) == (3, [1, 9], True)
     assert lane["why"] == "backends are at their cap (MAX_BACKEND_INFLIGHT=1)"
-    assert queue["holds"] == {"max_backend_inflight": 1}
+    assert queue["limits"] == {"max_backend_inflight": 1}
     for call in calls:
         call.cancel()
 

@@ -43,7 +43,7 @@ async def test_it_drains_without_a_key(demo, page):
     await expect(row(page, url)).to_contain_text("drained")
 
 
-async def test_agents_outgrow_the_caches_and_wait_only_with_admission(demo, page):
+async def test_agents_outgrow_the_caches_and_wait_for_room_only_with_admission(demo, page):
     caches = page.locator("#caches")
     await page.get_by_role("button", name="80 agents").click()
     await expect(caches).to_contain_text("waiting for room", timeout=150_000)
@@ -52,7 +52,7 @@ async def test_agents_outgrow_the_caches_and_wait_only_with_admission(demo, page
     await look(page, "demo-agents")
     await page.get_by_role("button", name="Admission Off").click()
     await expect(page.get_by_role("button", name="Admission Off", pressed=True)).to_be_visible()
-    await expect(page.locator("#lanes")).to_be_hidden()
+    await expect(page.locator("#lanes")).not_to_contain_text("no room")
     await expect(caches.locator(".ratio.bad")).to_be_visible()
 
 

@@ -82,7 +82,7 @@ function backendRow(backend, tops) {
       spark(curve, { top: tops[kind] })));
   };
   const limit = bound == null ? null : Math.floor(bound);
-  const cap = view.status.queue.holds.max_backend_inflight;
+  const cap = view.status.queue.limits.max_backend_inflight;
   const weight = backend.weight === 1 ? "" : `weight ${number(backend.weight, 2)} · `;
   fill(tr,
     el("td", {}, row(

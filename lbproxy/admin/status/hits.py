@@ -16,7 +16,7 @@ LEAST_TOKENS = 5_000  # Losing fewer costs a GPU under a second.
 class Hits:
     """Sums that fade from step to step.
 
-    A finding must hold for two steps, since in one the backend's counters may only be late.
+    A finding must last two steps, since in one the backend's counters may only be late.
     """
 
     def __init__(self) -> None:

@@ -57,7 +57,7 @@ def summary(splitter: Splitter, now: float) -> dict[str, Any]:
         "in_load": len(decoders.backpressure.waiters) + len(prefillers.backpressure.waiters),
         "cache_waiting": sum(not waiter.is_remote for waiter in decoders.admission.waiters),
         "limit": decoders.policy.max_queue,
-        "holds": limits_of(decoders),
+        "limits": limits_of(decoders),
         **_lanes(splitter, now),
     }
 
