@@ -129,6 +129,8 @@ class Recorder:
                 if prompt and prompt.ends_in_user_text:
                     self.typed_ttft.observe(record.ttft)
         miss = self._bill(model, tenant, prompt, record) if prompt else None
+        if prompt and prompt.outline:  # In case it had no tokens to bill.
+            self._misses.abandon(prompt)
         if self._log:
             self._log.write(prompt, record, miss)
         if self._trace and prompt and prompt.blocks and record.status == 200:
@@ -138,8 +140,6 @@ class Recorder:
     def _bill(self, model: str, tenant: str, prompt: Prompt, record: RequestRecord) -> Miss | None:
         """Add a request's usage to its bill, with the causes of what was not cached."""
         if (usage := record.usage) is None:
-            if prompt.outline:
-                self._misses.abandon(prompt)
             return None
         if model is OTHER and prompt.model in self._unloaded:
             model = prompt.model

@@ -93,6 +93,17 @@ async def test_without_cached_tokens_the_backends_counters_show_evictions_as_pre
     assert cached == await proxy.metric("estimated_tokens_total", kind="cached") > 0
 
 
+async def test_nothing_is_kept_of_requests_that_have_no_tokens_to_explain(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend])
+    queued = {"id": "resp_1", "object": "response", "status": "queued", "usage": None}
+    body = {"model": "m", "input": words(random.Random(1), 1000), "background": True}
+    for backend.behave in (fail(400), fail(500), lambda request: request.reply(body=queued)):
+        await proxy.post(body, "/v1/responses")
+    await proxy.reaches("requests_total", 3)
+    assert not proxy.core.status._recorder._misses._open
+
+
 def system_first(body):
     return body | {"messages": sorted(body["messages"], key=lambda m: m["role"] != "system")}
 
