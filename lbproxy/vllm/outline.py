@@ -33,7 +33,7 @@ class Section(msgspec.Struct, gc=False, array_like=True):
     """Both are in tokens from the start of the prompt."""
     from_start: list[int] = []
     from_end: list[int] = []
-    """Measured from its end, so that they stay the same when its first words change their length."""
+    """Measured from its end, so they stay the same when its first words change their length."""
     step: float = 0
     """The distance between two samples, as a share of the text. 0 if they have no order."""
 
