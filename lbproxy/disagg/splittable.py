@@ -3,7 +3,7 @@
 from typing import Any
 
 from lbproxy.vllm.api import Api
-from lbproxy.vllm.decode import Outline
+from lbproxy.vllm.decode import PartialFields
 
 TRANSFER_FIELD = "kv_transfer_params"
 _CARRIERS = frozenset((TRANSFER_FIELD, "vllm_xargs", "sampling_params"))
@@ -17,7 +17,11 @@ _UNSPLITTABLE = (
 
 def can_split(api: Api, fields: dict[str, Any]) -> bool:
     """Whether both legs would render one and the same prompt, once."""
-    if not api.generates or isinstance(fields, Outline) or any(map(fields.get, _UNSPLITTABLE)):
+    if (
+        not api.generates
+        or isinstance(fields, PartialFields)
+        or any(map(fields.get, _UNSPLITTABLE))
+    ):
         return False
     if fields.get("n") not in (None, 1) or fields.get("best_of") not in (None, 1):
         return False

@@ -25,7 +25,7 @@ from lbproxy.resume.transcript import Transcript
 from lbproxy.vllm.api import StreamEditor
 from lbproxy.vllm.apis import CHAT
 from lbproxy.vllm.chat import Chat, ChunkEditor, Completions
-from lbproxy.vllm.decode import Outline, decode_object
+from lbproxy.vllm.decode import PartialFields, decode_object
 from lbproxy.vllm.messages import Messages
 from lbproxy.vllm.responses import Responses
 from lbproxy.vllm.sse import DATA_LINE, Json, encode_json
@@ -90,7 +90,7 @@ class Resumption:
     async def _read(self, recording: StreamRecording) -> Transcript:
         pieces, recording.pieces = recording.pieces, []
         request = await decode_object(recording.request) if recording.request else None
-        if request is None or isinstance(request, Outline):
+        if request is None or isinstance(request, PartialFields):
             raise Unproven("its request was not kept whole")
         transcript = self._new_transcript(request)
         for count, piece in enumerate(pieces, 1):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from lbproxy.vllm.decode import Outline
+from lbproxy.vllm.decode import PartialFields
 from lbproxy.vllm.forms import Form
 
 BYTES_PER_TOKEN = 4
@@ -79,7 +79,7 @@ def count_prompts(fields: dict[str, Any]) -> int:
             continue
         # One prompt is itself a list if it is token ids or messages, and so are a chat's documents.
         if isinstance(value[0], (str, list)) or (name in _DOCUMENT_FIELDS and _has_query(fields)):
-            share = fields.shares_read.get(name, 1) if isinstance(fields, Outline) else 1
+            share = fields.shares_read.get(name, 1) if isinstance(fields, PartialFields) else 1
             prompts += round(len(value) / share)
     return prompts or 1
 
@@ -91,7 +91,7 @@ def _has_query(fields: dict[str, Any]) -> bool:
 def input_tokens(fields: dict[str, Any], prompts: int, body_bytes: int) -> int:
     if isinstance(fields, Form):
         return body_bytes // _MEDIA_BYTES_PER_TOKEN
-    if isinstance(fields, Outline):
+    if isinstance(fields, PartialFields):
         census = fields.census
         text = max(0, census.size - census.syntax - census.media)
         return census.values + text // BYTES_PER_TOKEN + census.media // _MEDIA_BYTES_PER_TOKEN

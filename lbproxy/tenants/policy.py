@@ -22,7 +22,7 @@ from lbproxy.tenants.access import Access, has_several_tenants
 from lbproxy.tenants.aliases import AliasNames, conversation_of, pick
 from lbproxy.tenants.charge import Charge, estimate
 from lbproxy.tenants.sessions import session_of
-from lbproxy.vllm.decode import Outline, syntax_fault
+from lbproxy.vllm.decode import PartialFields, syntax_fault
 from lbproxy.vllm.edit import set_fields
 from lbproxy.vllm.forms import MAX_PARTS, Form, with_form_model
 from lbproxy.vllm.prompt_hash import hash_text
@@ -193,7 +193,7 @@ def _require_readable(route: Route, body: bytes | bytearray, fields: Fields | No
         message = f"The body must be a JSON object{fault}."
     elif b"\0" in body[:4]:
         message = "The body must be in UTF-8."
-    elif isinstance(fields, Outline) and not fields.is_exact:
+    elif isinstance(fields, PartialFields) and not fields.is_exact:
         message = "A body this large must be strict JSON, without NaN or lone surrogates."
     else:
         return
@@ -259,7 +259,7 @@ def _granted_priority(best: int, route: Route, fields: Fields) -> Fields:
 
 async def _salted_fields(salt: str, body: bytes | bytearray, fields: Fields) -> Fields:
     changes = {"cache_salt": caches.cache_salt(salt, fields.get("cache_salt"))}
-    if not isinstance(fields, Outline):
+    if not isinstance(fields, PartialFields):
         return changes | caches.salt_media_ids(salt, fields)
     if await caches.may_have_media_ids(body):
         raise ProxyError(400, "bad_body", "A body this large cannot give its media a `uuid`.")

@@ -10,7 +10,7 @@ import re
 from lbproxy.tenants.input_tokens import text_of_input
 from lbproxy.upstream.endpoint import Endpoint
 from lbproxy.upstream.pool import Pool
-from lbproxy.vllm.decode import Outline, decode_object
+from lbproxy.vllm.decode import PartialFields, decode_object
 from lbproxy.vllm.sse import encode_json
 
 _SECONDS = 1.0  # The request's record waits for it.
@@ -39,7 +39,7 @@ class PromptCounter:
         self, body: bytes | bytearray, is_chat: bool, endpoint: Endpoint, credentials: bytes
     ) -> int:
         fields = await decode_object(body)
-        if fields is None or isinstance(fields, Outline):
+        if fields is None or isinstance(fields, PartialFields):
             return 0
         if (text := text_of_input(fields)) is None or len(text.text) > _MAX_CHARS:
             return 0

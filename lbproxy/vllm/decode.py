@@ -5,7 +5,7 @@ on the bytes: 64 MiB of `[],` would take seconds. So a large body is first measu
 
     Its measured cost    What we decode
     Low                  all of it, with the result that vLLM's `json.loads` would give
-    High                 an `Outline`: the options whole, and the start of each prompt field
+    High                 `PartialFields`: the options whole, and the start of each prompt field
     Beyond any prompt    nothing
 """
 
@@ -39,7 +39,7 @@ _PROMPT_FIELDS = (
     *("chat_template", "chat_template_kwargs", "reasoning_effort", "system", "instructions"),
     *("tools", "documents", "messages", "input", "prompt", "token_ids", "query", "text_1", "texts"),
 )
-# How much of an outline we decode: of all its options, and of one prompt field.
+# How much of an fields we decode: of all its options, and of one prompt field.
 _OPTIONS_BYTES = _DENSE_FIELD_BYTES = 256 << 10
 _LONG_FIELD_BYTES = 4 << 20
 _DENSE_BYTES = 1 << 20  # Outside strings.
@@ -83,7 +83,7 @@ class Census:
         return self.size + 7 * self.escapes + 3 * self.syntax
 
 
-class Outline(dict[str, Any]):
+class PartialFields(dict[str, Any]):
     """The fields of a body that is too costly to decode. Prompt fields may be cut short."""
 
     census: Census
@@ -148,9 +148,9 @@ async def _decode_large(body: bytes | bytearray) -> Any:
         skimmed, is_exact = _skim(without_bom(body)), True
     except msgspec.DecodeError:
         skimmed, is_exact = _skim(without_bom(await _made_strict(body))), False
-    outline = await _outline(skimmed, census)
-    outline.is_exact = is_exact
-    return outline
+    fields = await _read_partly(skimmed, census)
+    fields.is_exact = is_exact
+    return fields
 
 
 async def _take_census(body: bytes | bytearray) -> Census:
@@ -186,13 +186,13 @@ async def _made_strict(body: bytes | bytearray) -> bytearray:
     return copy
 
 
-async def _outline(skimmed: Any, census: Census) -> Outline:
+async def _read_partly(skimmed: Any, census: Census) -> PartialFields:
     options = {name: raw for name in _OPTION_FIELDS if (raw := getattr(skimmed, name))}
     if sum(map(len, options.values())) > _OPTIONS_BYTES:
         raise ValueError("the options are too long to read")
     await asyncio.sleep(0)
-    outline = Outline({name: _decode(raw) for name, raw in options.items()})
-    outline.census, outline.shares_read = census, {}
+    fields = PartialFields({name: _decode(raw) for name, raw in options.items()})
+    fields.census, fields.shares_read = census, {}
     is_dense = census.syntax > _DENSE_BYTES or census.containers > _DENSE_FIELD_BYTES // 3
     field_bytes = _DENSE_FIELD_BYTES if is_dense else _LONG_FIELD_BYTES
     budget = 2 * field_bytes
@@ -202,8 +202,8 @@ async def _outline(skimmed: Any, census: Census) -> Outline:
             await asyncio.sleep(0)
             budget -= len(start)
             try:
-                outline[name] = pydantic_core.from_json(start, allow_partial="trailing-strings")
+                fields[name] = pydantic_core.from_json(start, allow_partial="trailing-strings")
             except ValueError:
                 continue
-            outline.shares_read[name] = len(start) / len(raw)
-    return outline
+            fields.shares_read[name] = len(start) / len(raw)
+    return fields

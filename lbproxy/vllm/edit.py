@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from lbproxy.errors import ProxyError
-from lbproxy.vllm.decode import Outline, without_bom
+from lbproxy.vllm.decode import PartialFields, without_bom
 
 _MAX_SPLICED_BYTES = 1 << 20  # Checking a splice reads the whole body, and stops the event loop.
 _TRIES = 3  # The name may also stand in a nested object.
@@ -30,7 +30,7 @@ def set_fields(
     """
     added = {}
     for name, value in changes.items():
-        if name not in fields or isinstance(fields, Outline):
+        if name not in fields or isinstance(fields, PartialFields):
             added[name] = value
         elif isinstance(value, (str, int)):
             body = with_field(body, name, value)

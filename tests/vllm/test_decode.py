@@ -3,18 +3,18 @@ from codecs import BOM_UTF8
 
 import pytest
 
-from lbproxy.vllm.decode import Outline, decode_object
+from lbproxy.vllm.decode import PartialFields, decode_object
 
 DENSE = b'"x":[%b0]' % (b"[]," * 200_000)
 
 
 @pytest.mark.parametrize("mark", [b"", BOM_UTF8], ids=["plain", "byte order mark"])
-async def test_an_outline_has_the_options_as_python_reads_them(mark):
+async def test_partial_fields_have_the_options_as_python_reads_them(mark):
     options = b'"priority":1,"model":"a","mod\\u0065l":"b","n":"8",%b,"priority":-5' % DENSE
     body = b'%b{%b,"metadata":{"model":"c"},"request_id":"r"}' % (mark, options)
-    outline, whole = await decode_object(body), json.loads(body)
-    assert isinstance(outline, Outline) and outline.is_exact
-    assert outline == {name: whole[name] for name in ("priority", "model", "n", "request_id")}
+    partial, whole = await decode_object(body), json.loads(body)
+    assert isinstance(partial, PartialFields) and partial.is_exact
+    assert partial == {name: whole[name] for name in ("priority", "model", "n", "request_id")}
 
 
 async def test_long_prompt_fields_hide_no_option():
@@ -23,9 +23,9 @@ async def test_long_prompt_fields_hide_no_option():
     assert (await decode_object(body))["previous_response_id"] == "r"
 
 
-async def test_an_outline_says_if_values_had_to_be_replaced():
-    outline = await decode_object(b'{"model":"m",%b,"y":NaN}' % DENSE)
-    assert (outline, outline.is_exact) == ({"model": "m"}, False)
+async def test_partial_fields_say_if_values_had_to_be_replaced():
+    partial = await decode_object(b'{"model":"m",%b,"y":NaN}' % DENSE)
+    assert (partial, partial.is_exact) == ({"model": "m"}, False)
 
 
 @pytest.mark.parametrize(
