@@ -29,6 +29,7 @@ STALL_TIMEOUT = 1.0
 HANGS = ("frozen", "stopped")
 FAULTS = ("killed", "401", "404", "500", "503", "dropping", "dying", *HANGS)
 MAX_GROWTH_MIB = 10  # The allocator keeps and returns some 5 MiB as large answers come and go.
+PROMPTS = 2000  # With no repeats, the tables of cache misses would fill for too long.
 ALLOWED = ("whole", "client left")
 
 
@@ -93,7 +94,8 @@ class Chaos:
             stalls = stream and luck < 0.001
             tokens = 2 * standin.BURST if stalls else rng.randint(1, 30)
             seed = rng.randrange(10**6)
-            text = b"%d " % rng.randrange(50) * 400 + rng.randbytes(500).hex().encode()
+            ending = rng.randrange(PROMPTS)
+            text = b"%d " % (ending % 50) * 400 + b"%04d " % ending * 200
             ended = client.post(
                 b'{"model":"m","max_tokens":%d,"seed":%d,' % (tokens, seed),
                 b'"stream":%b,' % (b"true" if stream else b"false"),

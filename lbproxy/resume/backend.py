@@ -17,6 +17,7 @@ from lbproxy.vllm.sse import Json, encode_json
 TOKENIZER_SECONDS = 5.0
 _MAX_RUNS = 24  # Enough to mend two places in a long answer, in under 50 calls.
 _CONTEXT_TOKENS = 8  # Enough to hold any character whole.
+_ANOTHER_MAY_SERVE = (Outcome.WRONG_MODEL, Outcome.DENIED, Outcome.TOO_LONG)
 
 
 class Unproven(Exception):
@@ -95,7 +96,8 @@ class LeasedBackend:
                 answer = await sent.read()
         outcome, self._lease.outcome = self._lease.outcome, Outcome.PASSED
         self._lease.calls_tool = None
-        if outcome.is_failure and outcome.blame is not Blame.CALLER:
+        is_refusal = outcome.blame is Blame.CALLER and outcome not in _ANOTHER_MAY_SERVE
+        if outcome.is_failure and not is_refusal:
             raise AttemptFailed(outcome)
         return sent.status, answer
 

@@ -301,3 +301,19 @@ async def test_a_resumed_chat_keeps_its_fingerprint(lab):
     last = events_of(await (await proxy.open(STREAM)).read())[-1]
     assert await proxy.metric("resumes_total", outcome="resumed") == 1
     assert last["system_fingerprint"].startswith("vllm")
+
+
+@pytest.mark.parametrize("status", [401, 404])
+async def test_a_backend_that_refuses_to_show_the_prompt_is_passed_over(lab, status):
+    writer, refused = Writer(5), []
+
+    def behave(request):
+        if refused or request.json.get("max_tokens") != 1:
+            return writer(request)
+        refused.append(request)
+        return request.reply(status, {"error": {"message": "The model does not exist."}})
+
+    proxy = await start(lab, behave)
+    await (await proxy.open(STREAM)).read()
+    await proxy.reaches("resumes_total", 1, outcome="resumed")
+    assert len(refused) == 1
