@@ -6,13 +6,11 @@ pins its minor version. `tests/proxy/test_http.py` fails if they change.
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from aiohttp import web
-from aiohttp.http import RawRequestMessage
 from aiohttp.http_exceptions import LineTooLong
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
-from multidict import CIMultiDict
 
 from lbproxy.errors import ProxyError
 from lbproxy.vllm.apis import OTHER
@@ -66,13 +64,6 @@ class ClientConnection(web.RequestHandler):
             (message, self._body), self._overhead = self._messages[-1], 0
             if not body.is_eof():
                 body.set_exception(self._refusal(getattr(message, "exc", None)))
-            if isinstance(message, RawRequestMessage):
-                # These copies are what `forget_headers` can empty.
-                headers: Any = {
-                    "headers": message.headers.copy(),
-                    "raw_headers": [*message.raw_headers],
-                }
-                self._messages[-1] = message._replace(**headers), self._body
         elif in_head:
             self._overhead += len(data)
             if self._overhead > MAX_HEAD_BYTES:
@@ -108,13 +99,6 @@ class ClientConnection(web.RequestHandler):
         if self.discards or isinstance(error, LineTooLong) or "Too many headers" in str(error):
             return ProxyError(431, "head_too_large", "The request's headers are too large.")
         return ProxyError(400, "bad_request", "The request is not valid HTTP/1.1.")
-
-
-def forget_headers(request: web.BaseRequest) -> None:
-    """aiohttp would keep them until the answer ends, and they are a fifth of a stream's memory."""
-    for headers in cast(tuple[object, ...], (request.headers, request.raw_headers)):
-        if isinstance(headers, (CIMultiDict, list)):
-            headers.clear()
 
 
 class LastResponse(web.Response):

@@ -10,7 +10,7 @@ from typing import Self, cast
 from aiohttp import HttpVersion11, web
 
 from lbproxy.errors import ProxyError
-from lbproxy.proxy.client_connection import ClientConnection, LastResponse, forget_headers
+from lbproxy.proxy.client_connection import ClientConnection, LastResponse
 from lbproxy.vllm.apis import api_for_errors
 from lbproxy.vllm.sse import encode_json
 
@@ -101,7 +101,6 @@ class ClientResponse:
             self.response.force_close()
         await self.response.prepare(self._request)
         self.response.headers.clear()  # They have been sent, and a stream may last for minutes.
-        forget_headers(self._request)
 
     @property
     def takes_keep_alive(self) -> bool:

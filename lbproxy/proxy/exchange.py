@@ -49,7 +49,7 @@ class Exchange:
     """Reads a client's request, gets a backend's answer to it, and relays that."""
 
     __slots__ = (
-        "_alias", "_attempts", "_charged_body", "_client", "_config", "_credentials", "_editor",
+        "_alias", "_attempts", "_charged_body", "_client", "_config", "_editor",
         "_first_output_at", "_hidden_header", "_is_streamed", "_may_resume", "_prompt",
         "_recording", "_request", "_resumption", "_route", "_services", "_ticket",
     )  # fmt: skip
@@ -72,7 +72,6 @@ class Exchange:
         self._alias: str | None = None
         self._hidden_header: str | None = None
         self._charged_body: bytes | bytearray = b""  # In case its prompt has to be counted.
-        self._credentials = b""  # For that count.
         self._recording: StreamRecording | None = None
         self._resumption: Resumption | None = None
         self._first_output_at: float | None = None
@@ -131,7 +130,6 @@ class Exchange:
         if charge:
             self._client.headers |= await self._ticket.charge(charge)
             self._charged_body = body.data
-            self._credentials = config.access.credentials(request.headers)
         # An extra route may answer `stream` with something other than events, such as audio.
         if self._is_streamed and not route.is_extra:
             self._services.keep_alives.add(self._client, self._editor, self._ticket)
@@ -262,5 +260,6 @@ class Exchange:
         if is_counted or not (response and self._charged_body and record.billed):
             return None
         is_chat, endpoint = self._route.api.stores_answers, response.lease.endpoint
+        credentials = self._config.access.credentials(self._request.headers)
         counter = self._services.prompt_counter
-        return counter.correction(self._charged_body, is_chat, endpoint, self._credentials)
+        return counter.correction(self._charged_body, is_chat, endpoint, credentials)
