@@ -9,6 +9,7 @@ import msgspec
 from lbproxy.resume.backend import LeasedBackend, Unproven
 from lbproxy.resume.transcript import Choice, OriginalPrompt, Transcript, read_as, sets_only
 from lbproxy.vllm.api import Event, EventKind
+from lbproxy.vllm.prompt_hash import BILLING_HEADER
 from lbproxy.vllm.sse import Json, encode_event
 from lbproxy.vllm.usage import read_usage
 
@@ -16,7 +17,6 @@ _SAME_IN_CHAT = (
     *("model", "max_tokens", "temperature", "top_p", "top_k", "cache_salt", "chat_template_kwargs"),
 )
 _PLAIN_FIELDS = {*_SAME_IN_CHAT, "messages", "system", "stop_sequences", "stream", "metadata"}
-_BILLING_LINE = "x-anthropic-billing-header"  # vLLM leaves it out of the prompt.
 
 
 class _Text(msgspec.Struct, tag="text"):
@@ -77,7 +77,7 @@ class MessageTranscript(Transcript):
         plain: _PlainRequest = read_as(_PlainRequest, self.request)
         if any(turn.role not in ("user", "assistant") for turn in plain.messages):
             raise Unproven("where a system message goes depends on the model")
-        system = "".join(t for t in _texts(plain.system or "") if not t.startswith(_BILLING_LINE))
+        system = "".join(t for t in _texts(plain.system or "") if not t.startswith(BILLING_HEADER))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for turn in plain.messages:
             texts = _texts(turn.content)

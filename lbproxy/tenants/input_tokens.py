@@ -10,8 +10,8 @@ import msgspec
 
 from lbproxy.vllm.decode import PartialFields
 from lbproxy.vllm.forms import Form
+from lbproxy.vllm.prompt_hash import BYTES_PER_TOKEN
 
-BYTES_PER_TOKEN = 4
 MESSAGE_TOKENS = 5  # A message's role, and what a chat template puts around it.
 MEDIA_TOKENS = 512
 _MEDIA_BYTES_PER_TOKEN = (

@@ -43,7 +43,7 @@ _MEDIA_TYPES = frozenset(
     )
 )
 # Claude Code sends this with a value that changes on every request; vLLM drops it.
-_BILLING_HEADER = "x-anthropic-billing-header"
+BILLING_HEADER = "x-anthropic-billing-header"
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -227,7 +227,7 @@ class _Chain:
                 self._add_content(part, seed)
 
     def _add_text(self, text: str, seed: int) -> None:
-        if not text or (seed == _SYSTEM and text.startswith(_BILLING_HEADER)):
+        if not text or (seed == _SYSTEM and text.startswith(BILLING_HEADER)):
             return
         if self.key is None or len(text) > BLOCK_CHARS:  # A short turn is taken to be like these.
             opening = text[:32]

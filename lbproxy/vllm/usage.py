@@ -6,8 +6,9 @@ from typing import Annotated
 
 import msgspec
 
+from lbproxy.vllm.prompt_hash import BYTES_PER_TOKEN
+
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=10**12)] | None
-_BYTES_PER_TOKEN = 4
 _USAGE_KEY = re.compile(rb'"(?:usage|billed_units)": ?(?=\{)')  # In a text, quotes are escaped.
 _MAX_USAGE_BYTES = 4096
 
@@ -86,5 +87,5 @@ class UsageScanner:
 
 def estimate_tokens(events: int, text_bytes: int) -> int:
     """An event usually has one token. Events that are far longer than that go by their text."""
-    by_text = text_bytes // _BYTES_PER_TOKEN
+    by_text = text_bytes // BYTES_PER_TOKEN
     return by_text if by_text > 1.5 * events else events
