@@ -8,6 +8,8 @@ Nothing here acts until a cache overflows. Then:
   backend with nothing to do takes it without. A turn that a person typed goes first.
 - A resident gives up its place, before a turn, if the cache is overfull or if the place is
   claimed: by a better priority, by a typed turn, or by a request that has waited long enough.
+- With an offload tier, those last two just enter. A resident keeps its place until they have
+  pushed its blocks out, so the whole tier stays in use.
 """
 
 import heapq
@@ -18,6 +20,7 @@ from math import inf, sqrt
 from statistics import fmean
 from typing import NamedTuple
 
+from lbproxy.scheduler.admission.cache import FILL
 from lbproxy.scheduler.admission.room import Claim, Room, tokens_needed
 from lbproxy.scheduler.backend import Backend, Group
 from lbproxy.scheduler.clock import Clock, Timer
@@ -33,6 +36,9 @@ from lbproxy.scheduler.queue.order import FirstCome, QueueOrder, ShortestFirst
 # fifth of the backends' time.
 PATIENCE = 5
 LONGEST_PATIENCE = 0.75  # Of `MAX_CACHE_WAIT`. The rest is the time that it takes to make room.
+# At most this much of the patience is served as a resident. Otherwise, once residents wait long for
+# the GPU, each that loses its place would return at once, and every turn would be a miss.
+RESIDENT_SHARE = 1 / 3
 # How often the queue is looked at. A slower look leaves room unused; a faster one only costs CPU.
 LOOKS_PER_PAUSE = 16
 MIN_LOOK_SECONDS, MAX_LOOK_SECONDS = 0.01, 1.0
@@ -140,7 +146,10 @@ class Admission:
         if not (self.enabled and backend in self.overflowing) or backend.load <= 1:
             return False
         self._working_set.expire()
-        return self._reason_to_leave(prompt, backend, 0, residency.turns - 1, False) is not None
+        if not backend.cache.has_tier:
+            return bool(self._reason_to_leave(prompt, backend, 0, residency.turns - 1, False))
+        is_claimed = self._room.is_claimed(backend, prompt.priority, by_equals=False)
+        return is_claimed or not self._working_set.is_cached(residency)
 
     def choose(self, prompt: Prompt, candidates: Candidates) -> Choice | None:
         """Where an admitted request goes. None leaves it to the strategy."""
@@ -166,6 +175,7 @@ class Admission:
         lingering = before.own if before and before.node else 0
         need = max(1, prompt.tokens - match.live_tokens() + lingering)
         self.waiters[waiter] = need
+        waiter.waited_resident = self._clock.time() - waiter.since
         reach = _reach(self._group_of(waiter))
         place = self._order.place(prompt, need, waiter.asked_at)
         self.queue.add(waiter, reach, place, ahead=waiter.is_typed)
@@ -282,7 +292,7 @@ class Admission:
 
     def _serve(self, line: ModelQueue, group: Group) -> None:
         """Admit those at the front that fit. The others claim the room that they will need."""
-        overdue_since = self._clock.time() - self._patience(line, group)
+        patience = self._patience(line, group)
         for member in group.members:
             member.cache.wanted = True
         idle = [backend for backend in group.members if not backend.load]
@@ -299,14 +309,16 @@ class Admission:
             match = self._placer.index.match(prompt)
             # A typed turn, or one that typed turns would else keep out for ever.
             is_urgent = not waiter.overtakes_left
+            is_overdue = is_urgent or self._has_waited(waiter, patience)
             backend = self._room.former_home(prompt, match, group.members, is_urgent)
             if backend is None and self._room.fits(prompt, match, roomiest, is_urgent):
+                backend = roomiest
+            if backend is None and is_overdue and self._makes_own_room(roomiest):
                 backend = roomiest
             while backend is None and idle:
                 backend = None if (last := idle.pop()).load else last
             if backend is None or waiter.is_remote:
-                overdue = is_urgent or waiter.asked_at < overdue_since
-                claim = Claim(tokens_needed(prompt, match, roomiest), prompt.priority, overdue)
+                claim = Claim(tokens_needed(prompt, match, roomiest), prompt.priority, is_overdue)
                 self._room.claims.setdefault(roomiest, []).append(claim)
                 first_blocked = first_blocked or waiter
             else:
@@ -322,6 +334,14 @@ class Admission:
                     front = deque(line.front(length))
             heapq.heapreplace(by_room, (-self._room.unclaimed(roomiest), number, roomiest))
 
+    def _has_waited(self, waiter: Waiter, patience: float) -> bool:
+        uncounted = max(0, waiter.waited_resident - RESIDENT_SHARE * patience)
+        return self._clock.time() - waiter.asked_at - uncounted > patience
+
+    def _makes_own_room(self, backend: Backend) -> bool:
+        """Its residents stand in line for the GPU, where `must_leave` finds those pushed out."""
+        return backend.cache.has_tier and self._waiting_for(backend) > 0
+
     def _is_for(self, waiter: Waiter, group: Group) -> bool:
         own = self._group_of(waiter)
         return own is group or own.members.keys() == group.members.keys()
@@ -335,7 +355,9 @@ class Admission:
         caches = [backend.cache for backend in group.members]
         # A tier that we have found makes swaps no dearer, so it must not make waits longer.
         sizes = {cache: min(cache.tokens, cache.given or inf) for cache in caches}
-        excess = self._waiting_tokens[line.reach] / sum(sizes.values())
+        # Those that have been pushed out of a tier are in its working set until their turns come.
+        unfit = sum(c.working_set - FILL * c.tokens for c in caches if c.has_tier)
+        excess = max(0, self._waiting_tokens[line.reach] + unfit) / sum(sizes.values())
         refills = [n * seconds for c, n in sizes.items() if (seconds := c.payoff.token_seconds)]
         patience = PATIENCE * fmean(refills or [0]) * sqrt(excess)
         return min(patience, self._policy.max_cache_wait * LONGEST_PATIENCE)

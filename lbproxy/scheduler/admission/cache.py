@@ -62,6 +62,8 @@ class Cache:
         """Whether it evicts conversations that return, at a cost that admission can save."""
         self.has_foreign_traffic = False
         """Whether it runs requests that we know nothing of, in which case admission is off."""
+        self.has_tier = False
+        """Whether it has had hits in an offload tier."""
         self.wanted = False
         """Whether somebody has waited for it since the last reading."""
 
@@ -72,7 +74,7 @@ class Cache:
         self.payoff = Payoff()
 
         self._step = STEP_IF_GUESSED
-        self._has_tier = self._has_shrunk = False
+        self._has_shrunk = False
         self._ours = self._theirs = self._read_at = 0.0
 
     def resize(self, tokens: int | None) -> None:
@@ -81,7 +83,7 @@ class Cache:
             self._step = STEP_IF_GIVEN if tokens else STEP_IF_GUESSED
 
     def restart(self, new_id: int) -> None:
-        self.id, self.sample, self._has_tier = new_id, None, False
+        self.id, self.sample, self.has_tier = new_id, None, False
 
     def compare_requests(self, ours: float, theirs: float) -> None:
         """Take the requests that we know the backend to have, and those that it reports."""
@@ -102,7 +104,7 @@ class Cache:
             return
         sample.count(reading.queried, reading.found, reading.waiting)
         sample.was_congested |= queued
-        self._has_tier |= reading.offloaded > 0
+        self.has_tier |= reading.offloaded > 0
         self.payoff.time_prefill(
             reading.queried - reading.found, seconds, self.tokens, token_seconds
         )
@@ -138,7 +140,7 @@ class Cache:
 
     @property
     def _has_unknown_tier(self) -> bool:
-        return self._has_tier and not self._has_shrunk
+        return self.has_tier and not self._has_shrunk
 
     def _largest_likely_size(self) -> float:
         if self._has_unknown_tier and self.given:
@@ -157,8 +159,7 @@ class Cache:
         self, sample: HitSample, found: float, may_shrink: bool, is_wanted: bool
     ) -> bool:
         """Move the size towards one that explains the hits. Return whether the sample is spent."""
-        expected = sample.hits(self.tokens)
-        margin = sample.margin(expected)
+        expected, margin = sample.hits(self.tokens), sample.margin()
         if found > expected + margin:
             self._grow(sample.size_for(min(found, sample.hits(inf)) - margin / 2))
         elif found < expected - margin and may_shrink:

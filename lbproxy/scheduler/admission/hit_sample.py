@@ -7,8 +7,8 @@ from math import inf
 import msgspec
 
 MAX_UNCOUNTED = 1024  # Bounds memory while a backend's metrics cannot be read.
-# Our token counts are estimates: the hits may be off by these shares of all tokens, and of misses.
-SLACK, MISS_SLACK = 0.01, 0.2
+# Our token counts are estimates: the hits may be off by these shares of all tokens and of new ones.
+SLACK, NEW_SLACK = 0.01, 0.2
 
 
 class Lookup(msgspec.Struct, gc=False):
@@ -76,15 +76,14 @@ class HitSample:
     @property
     def prefilled_again(self) -> float:
         """A lower bound on the tokens that it had been sent before, and yet did not find."""
-        sent_before = self.hits(inf)
-        return sent_before - (self.found or 0) - self.margin(sent_before)
+        return self.hits(inf) - (self.found or 0) - self.margin()
 
     def hits(self, size: float) -> float:
         return self._sure + sum(lookup.hits(size) for lookup in self._returns)
 
-    def margin(self, hits: float) -> float:
+    def margin(self) -> float:
         """The error of a right prediction: estimated counts, and one prompt counted late."""
-        return self._largest + SLACK * self.tokens + MISS_SLACK * (self.tokens - hits)
+        return self._largest + SLACK * self.tokens + NEW_SLACK * (self.tokens - self.hits(inf))
 
     def size_for(self, hits: float) -> int:
         """The smallest size that gives so many hits, or all that any size would."""

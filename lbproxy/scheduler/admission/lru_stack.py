@@ -5,16 +5,21 @@ from bisect import bisect_right
 
 GRAINS = 32  # A depth is known to within this part of the cache, or of itself if that is more.
 MAX_LAYERS = 256  # Bounds the cost of a look-up; deep layers are merged past it.
+PINNED = -1  # The stamp of an open request's tokens in a GPU's cache, which lie above all others.
 
 
 class LruStack:
-    """Token counts in layers by last use, the newest last. Open requests lie above them all."""
+    """Token counts in layers by last use, the newest last."""
 
-    __slots__ = ("_sizes", "_stamps", "open_tokens")
+    __slots__ = ("_sizes", "_stamps", "pinned")
 
     def __init__(self) -> None:
-        self.open_tokens = 0
+        self.pinned = 0
         self._stamps, self._sizes = array("q", [0]), array("q", [0])
+
+    def pin(self, tokens: int) -> int:
+        self.pinned += tokens
+        return PINNED
 
     def put(self, tokens: int, cache_tokens: int) -> int:
         """Lay tokens on top, and return the stamp by which to find them."""
@@ -27,13 +32,18 @@ class LruStack:
         return self._stamps[-1]
 
     def take(self, stamp: int, tokens: int) -> None:
-        self._sizes[bisect_right(self._stamps, stamp) - 1] -= tokens
+        if stamp == PINNED:
+            self.pinned -= tokens
+        else:
+            self._sizes[bisect_right(self._stamps, stamp) - 1] -= tokens
 
     def depth(self, stamp: int, tokens: int) -> int:
         """The tokens above these, which are taken to lie in the middle of their layer."""
+        if stamp == PINNED:
+            return 0
         layer = bisect_right(self._stamps, stamp) - 1
         above = sum(self._sizes[layer + 1 :]) + (self._sizes[layer] - tokens) // 2
-        return self.open_tokens + above
+        return self.pinned + above
 
     def _merge(self, cache_tokens: int) -> None:
         stamps, sizes, depth = [self._stamps[-1]], [self._sizes[-1]], 0

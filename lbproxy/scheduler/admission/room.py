@@ -87,16 +87,19 @@ class Room:
         cache = home.cache
         if cache.working_set + growth > cache.tokens * (FILL_FOR_THE_URGENT if is_urgent else 1):
             return "its backend's cache is overfull"
-        may_be_swapped = turns >= MIN_TURNS and not is_typed
+        if self.is_claimed(home, priority, by_equals=turns >= MIN_TURNS and not is_typed):
+            return "it is another conversation's turn in the cache"
+        return None
+
+    def is_claimed(self, home: Backend, priority: int, *, by_equals: bool) -> bool:
+        """Whether requests that may take the place of such a resident lack room."""
         claimed = sum(
             claim.tokens
             for claim in self.claims.get(home, ())
             if claim.priority < priority
-            or (claim.priority == priority and claim.overdue and may_be_swapped)
+            or (claim.priority == priority and claim.overdue and by_equals)
         )
-        if claimed and cache.working_set + claimed > FILL * cache.tokens:
-            return "it is another conversation's turn in the cache"
-        return None
+        return claimed > 0 and home.cache.working_set + claimed > FILL * home.cache.tokens
 
     def _free(self, backend: Backend, is_urgent: bool) -> float:
         """An urgent turn does not wait for the blocks of those that have left to be evicted."""

@@ -8,6 +8,7 @@ else that is used meanwhile fits too, which is just this sum.
 from collections import OrderedDict
 
 from lbproxy.scheduler.admission.hit_sample import Lookup
+from lbproxy.scheduler.admission.lru_stack import PINNED
 from lbproxy.scheduler.admission.pauses import Pauses
 from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.clock import Clock
@@ -74,16 +75,24 @@ class WorkingSet:
             self.sessions[residency.session] = residency
         nodes[-1].retain(residency.backend)
 
+    def is_cached(self, residency: Residency) -> bool:
+        """Whether the backend still has half of a turn that is about to be sent."""
+        cache, lookup, before = residency.backend.cache, residency.lookup, residency.before
+        if before and lookup.own:
+            lookup.depth = cache.lru.depth(before.stamp, before.own)
+        return 2 * lookup.hits(cache.tokens) >= lookup.tokens
+
     def note_sent(self, residency: Residency) -> None:
         """The request leaves the proxy. Only now do its blocks rise to the top of the LRU order."""
         cache, lookup, before = residency.backend.cache, residency.lookup, residency.before
         residency.began_at, residency.is_sent = self._clock.time(), True
         if before and lookup.own:
-            if before.ended_at is not None:
-                lookup.depth = cache.lru.depth(before.stamp, before.own)
-            self._lift(before)
-        residency.own = residency.tokens - lookup.shared
-        cache.lru.open_tokens += residency.own
+            lookup.depth = cache.lru.depth(before.stamp, before.own)
+            cache.lru.take(before.stamp, before.own)
+            before.own = 0
+        own = residency.own = residency.tokens - lookup.shared
+        # In a tier, a prompt ages from its request's start. In a GPU's cache, from the end.
+        residency.stamp = cache.lru.put(own, cache.tokens) if cache.has_tier else cache.lru.pin(own)
         if cache.sample:
             cache.sample.uncounted.append(lookup)
 
@@ -104,8 +113,8 @@ class WorkingSet:
         residency.ended_in_tool_call = in_tool_call
         cache, lookup = residency.backend.cache, residency.lookup
         before, residency.before, residency.ended_at = residency.before, None, self._clock.time()
-        cache.lru.open_tokens -= residency.own
         if refused:
+            cache.lru.take(residency.stamp, residency.own)
             lookup.refused, residency.own = True, 0
             if residency.is_sent and before and lookup.own and before.ended_at is not None:
                 before.own, before.stamp = lookup.own, cache.lru.put(lookup.own, cache.tokens)
@@ -114,7 +123,9 @@ class WorkingSet:
                 node.residency, node = before, node.parent
             self._drop(residency)
             return
-        residency.stamp = cache.lru.put(residency.own, cache.tokens)
+        if residency.stamp == PINNED:
+            cache.lru.take(PINNED, residency.own)
+            residency.stamp = cache.lru.put(residency.own, cache.tokens)
         weight = min(1, residency.tokens / cache.tokens)
         self.typical_tokens += (residency.tokens - self.typical_tokens) * weight
         self._paused[residency] = None
@@ -149,14 +160,6 @@ class WorkingSet:
             if not residency.awaited:
                 self._drop(residency)
             residency.backend.cache.leaving -= residency.leaving
-
-    def _lift(self, residency: Residency) -> None:
-        lru = residency.backend.cache.lru
-        if residency.ended_at is None:
-            lru.open_tokens -= residency.own
-        else:
-            lru.take(residency.stamp, residency.own)
-        residency.own = 0
 
     def _drop(self, residency: Residency) -> None:
         if residency.node:

@@ -94,7 +94,7 @@ class Residency(msgspec.Struct, eq=False, gc=False):
     own: int = 0
     """The tokens that it shares with nobody, until a later turn takes them over."""
     stamp: int = 0
-    """Where those lie in the backend's `LruStack`, once it has ended."""
+    """Where those lie in the backend's `LruStack`, once it has been sent."""
     turns: int = 1
     """How many its conversation has had since it became resident."""
     is_sent: bool = False

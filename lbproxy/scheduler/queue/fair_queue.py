@@ -50,7 +50,7 @@ class Waiter:
     __slots__ = (
         "asked_at", "cache_timer", "deadline", "deliver", "entry", "is_admitted", "is_remote",
         "is_timed", "is_typed", "lane", "only", "overtakes_left", "prefers_cache", "prompt",
-        "since", "tried",
+        "since", "tried", "waited_resident",
     )  # fmt: skip
 
     def __init__(
@@ -65,6 +65,7 @@ class Waiter:
         self.tried, self.only = tried, only
         self.is_admitted = False  # It has waited for a cache already, or is a retry.
         self.asked_at = since  # Earlier, if the client has sent the same request before.
+        self.waited_resident = 0.0  # Seconds in line for its backend, before it lost its place.
         self.is_remote = False  # Another replica has it, and will send it.
         self.is_typed = False  # A person waits for it, so it goes ahead in its lane.
         self.overtakes_left = 0  # How many more may go ahead of it in its lane.

@@ -318,6 +318,7 @@ def test_whatever_happens_all_are_answered_and_every_count_returns_to_zero(seed)
             case _:
                 fleet.wait(random.choice([0.1, 2]))
                 if seed % 3 == 0:  # With a window, residents also leave as their turns come.
+                    backend.cache.has_tier = seed % 2 == 0
                     sent_there = backend.load - fleet.scheduler.backpressure.waiting_for(backend)
                     fleet.scheduler.read_queue(backend, 0, sent_there)
         queued = fleet.admission.queue.count + fleet.scheduler.queue.count
@@ -332,4 +333,4 @@ def test_whatever_happens_all_are_answered_and_every_count_returns_to_zero(seed)
     assert fleet.admission.demand()[None].working_set == 0
     for backend in fleet.backends:
         cache = backend.cache
-        assert (cache.working_set, cache.leaving, cache.lru.open_tokens) == (0, 0, 0)
+        assert (cache.working_set, cache.leaving, cache.lru.pinned) == (0, 0, 0)

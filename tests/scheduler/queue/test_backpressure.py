@@ -193,4 +193,4 @@ def test_whatever_happens_all_are_answered_and_every_count_returns_to_zero(seed)
             each.reservation and each.reservation.release()
     assert (kept > 10, any(each.waiting for each in sent)) == (True, False)
     for b in fleet.backends:
-        assert (b.load, b.backlog, b.unanswered, b.sequences, b.cache.lru.open_tokens) == (0,) * 5
+        assert (b.load, b.backlog, b.unanswered, b.sequences, b.cache.lru.pinned) == (0,) * 5
