@@ -100,7 +100,9 @@ class ClientResponse:
         if not (length or self.is_chunked) or self._connection.server.is_draining:
             self.response.force_close()
         await self.response.prepare(self._request)
-        self.response.headers.clear()  # They have been sent, and a stream may last for minutes.
+        # A stream may last for minutes, and needs neither these nor the connection's idle timer.
+        self.response.headers.clear()
+        self._connection.keep_alive(True)
 
     @property
     def takes_keep_alive(self) -> bool:

@@ -125,6 +125,7 @@ class Exchange:
             self._editor = route.api.editor(fields, config.settings.resume == "exact")
             if changes := self._editor.request_changes:
                 body.replace(set_fields(body.data, fields, changes))
+                changes.clear()  # The editor lasts as long as the stream.
         upstream = UpstreamRequest.of(request, route, target, body, fields, request_id, config)
         self._prompt = upstream.needs.prompt
         if charge:

@@ -126,7 +126,8 @@ class ChunkReader(AnswerReader[Chunk]):
         return max(kinds, key=lambda kind: kind.value)
 
     def _classify_choice(self, choice: _Choice, running: Usage | None) -> EventKind:
-        self._count(choice, running)
+        if running or choice.token_ids:
+            self._count(choice, running)
         delta, kind = choice.delta or _Delta(content=choice.text), EventKind.EMPTY
         for text in (delta.content, delta.reasoning or delta.reasoning_content):
             kind = self.add_text(text) if text else kind

@@ -286,8 +286,9 @@ class _Chain:
         if len(data) <= step:
             blocks.append(digest := xxh3(data, digest))
         else:
+            view = memoryview(data)
             for offset in range(0, min(len(data), room * step), step):
-                blocks.append(digest := xxh3(data[offset : offset + step], digest))
+                blocks.append(digest := xxh3(view[offset : offset + step], digest))
             stride = BLOCK_TOKENS * width
             end = min(end, start + room * stride)
             self.ends.extend(range(start + stride, end, stride))
