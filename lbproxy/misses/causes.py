@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from lbproxy.misses.changes import Change, Changes, Forgotten, Part
-from lbproxy.misses.recent import Recent
+from lbproxy.recent import Recent
 from lbproxy.scheduler.admission.cache import Cache
 from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.prompt import Prompt

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from lbproxy.misses.recent import Recent
+from lbproxy.recent import Recent
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.vllm.outline import Outline, Section
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest as xxh3
 
+from lbproxy.recent import Recent
+
 # A prompt up to this size, which a body of 1 KB stays under, has no outline: its prefill takes a
 # few milliseconds, and explaining it would add about a tenth to its request's CPU.
 TINY_TOKENS = 300
@@ -21,7 +23,7 @@ TURNS = 3  # This one and two before it: one alone may agree with another chat's
 _LEAST_STRIDE = 64
 _MAX_MESSAGES = 256  # How far back those turns are looked for.
 _MAX_PARTS = 64
-_KEPT_OPENINGS = 2048  # About 2 KB each.
+_KEPT_OPENINGS = 1024  # About 2 KB each.
 _BODY_FIELDS = ("content", "text", "tool_calls", "function", "arguments", "output", "thinking")
 
 
@@ -84,16 +86,14 @@ class Layout(NamedTuple):
 
 
 # Each turn of a conversation opens as the one before did, so that is sampled only once.
-_openings: dict[tuple[int, int], tuple[Section, Section, Section]] = {}
+_openings: Recent[tuple[int, int], tuple[Section, Section, Section]] = Recent(_KEPT_OPENINGS)
 
 
 def outline(fields: dict[str, Any], messages: list[Any], layout: Layout) -> Outline:
     """`messages` is empty for a plain prompt."""
     key = layout.opening_hash, layout.opening_end
     if (sections := _openings.get(key)) is None:
-        if len(_openings) >= _KEPT_OPENINGS:
-            _openings.clear()
-        sections = _openings[key] = _sample_opening(fields, messages, layout)
+        _openings.put([key], sections := _sample_opening(fields, messages, layout))
     turns, late_system = _last_turns(messages, layout.opening)
     return Outline(layout.head, *sections, layout.message_ends, turns, late_system)
 

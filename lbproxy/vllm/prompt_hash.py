@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest as xxh3
 
+from lbproxy.recent import Recent
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.vllm.outline import TINY_TOKENS, Layout, outline
 from lbproxy.vllm.turns import kind_of_turn
@@ -44,7 +45,9 @@ _MEDIA_TYPES = frozenset(
 )
 # Claude Code sends this with a value that changes on every request; vLLM drops it.
 BILLING_HEADER = "x-anthropic-billing-header"
+_RUN_BLOCKS, _KEPT_RUNS = 16, 4096  # About 0.8 KB each.
 
+_runs: Recent[int, list[int]] = Recent(_KEPT_RUNS)
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -90,6 +93,28 @@ def _count_sequences(fields: dict[str, Any]) -> int:
 
 def hash_text(text: str, seed: int = 0) -> int:
     return xxh3(text.encode("utf-8", "surrogatepass"), seed)
+
+
+def _block_hashes(data: memoryview, step: int, digest: int) -> list[int]:
+    """The chain over a text of several blocks.
+
+    Long texts recur, and one hash of a run of blocks costs a fifth of hashing each. So a run's
+    chain is looked up by that hash.
+    """
+    hashes: list[int] = []
+    for start in range(0, len(data), _RUN_BLOCKS * step):
+        run = data[start : start + _RUN_BLOCKS * step]
+        if len(run) < _RUN_BLOCKS * step:
+            return hashes + _chained(run, step, digest)
+        if (chain := _runs.get(key := xxh3(run, digest))) is None:
+            _runs.put([key], chain := _chained(run, step, digest))
+        hashes += chain
+        digest = chain[-1]
+    return hashes
+
+
+def _chained(data: memoryview, step: int, digest: int) -> list[int]:
+    return [digest := xxh3(data[at : at + step], digest) for at in range(0, len(data), step)]
 
 
 def _clean_name(name: str) -> str:
@@ -286,9 +311,8 @@ class _Chain:
         if len(data) <= step:
             blocks.append(digest := xxh3(data, digest))
         else:
-            view = memoryview(data)
-            for offset in range(0, min(len(data), room * step), step):
-                blocks.append(digest := xxh3(view[offset : offset + step], digest))
+            blocks += _block_hashes(memoryview(data)[: room * step], step, digest)
+            digest = blocks[-1]
             stride = BLOCK_TOKENS * width
             end = min(end, start + room * stride)
             self.ends.extend(range(start + stride, end, stride))

@@ -1,14 +1,16 @@
 import asyncio
 import json
+from random import Random
 
 import msgspec
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from xxhash import xxh3_64_intdigest
 
 from lbproxy import Prompt
 from lbproxy.vllm.decode import decode_object
-from lbproxy.vllm.prompt_hash import MEDIA_TOKENS, describe
+from lbproxy.vllm.prompt_hash import BLOCK_CHARS, MEDIA_TOKENS, describe, hash_text
 
 
 def of(**fields):
@@ -158,3 +160,16 @@ def test_punctuation_in_a_long_text_is_not_taken_for_json(row):
 def test_a_large_body_with_what_only_python_reads_keeps_its_model(odd, bulk):
     body = f'{{"x":[{",".join([bulk] * 70_000)},{odd}],"model":"m"}}'
     assert read(body.encode()).model == "m"
+
+
+@pytest.mark.parametrize("chars", [16_383, 16_384, 16_385, 32_768, 50_000])
+def test_a_long_text_hashes_block_by_block_whether_or_not_it_was_seen_before(chars):
+    text = Random(chars).randbytes(chars).hex()[:chars]
+    for model in ("m", "m", "other"):
+        digest, expected = hash_text(model) ^ 2, []
+        for start in range(0, chars, BLOCK_CHARS):
+            digest = xxh3_64_intdigest(
+                text[start : start + BLOCK_CHARS].encode("utf-16-le"), digest
+            )
+            expected.append(digest)
+        assert describe({"model": model, "prompt": text}, 256).blocks == expected
