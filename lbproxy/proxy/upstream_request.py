@@ -19,6 +19,7 @@ from lbproxy.tenants.sessions import session_of
 from lbproxy.upstream.pool import Origin
 from lbproxy.vllm.prompt_hash import describe
 from lbproxy.vllm.sse import Json
+from lbproxy.vllm.values import clean_name
 
 _TRACEPARENT = re.compile(rb"(?im)^traceparent:.*\n")
 _ACCEPT_ENCODING = re.compile(rb"(?im)^accept-encoding:.*\n")
@@ -64,8 +65,7 @@ class UpstreamRequest(msgspec.Struct, frozen=True, gc=False):
         elif fields is not None:
             needs.lacks_model = not fields.get("model")
             if route.api.stores_answers and (previous := fields.get("previous_response_id")):
-                is_text = isinstance(previous, str)
-                needs.stored_id = previous.encode(errors="replace").decode() if is_text else None
+                needs.stored_id = clean_name(previous) if isinstance(previous, str) else None
         if needs.stored_id is not None:
             needs.credentials = access.credentials(headers)
         needs.queues = route.kind is Kind.PROMPT or route.kind is Kind.UPLOAD

@@ -3,8 +3,9 @@
 from lbproxy.resume.backend import Unproven
 from lbproxy.resume.transcript import Choice, Chunk, OriginalPrompt, Transcript, read_as
 from lbproxy.vllm.api import Event, EventKind
-from lbproxy.vllm.chat import Completions, is_true
+from lbproxy.vllm.chat import Completions
 from lbproxy.vllm.sse import DONE, Json, encode_event
+from lbproxy.vllm.values import is_true
 
 _DEFAULT_COMPLETION_TOKENS = 16
 _ENVELOPE = ("id", "object", "created", "model")

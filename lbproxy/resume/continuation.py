@@ -19,8 +19,8 @@ from lbproxy.resume.backend import LeasedBackend, Unproven
 from lbproxy.resume.stop_strings import StopStrings
 from lbproxy.resume.transcript import Choice, Chunk, Transcript, is_all_text, read_as
 from lbproxy.vllm.api import Event, EventKind
-from lbproxy.vllm.chat import is_true
 from lbproxy.vllm.sse import Json, data_of
+from lbproxy.vllm.values import is_true
 
 _MAX_TOKENS_WITHOUT_TEXT = 4  # The most that one character can take.
 _MAX_STOP_CHARS = 4096  # Of all stop strings, which are searched for at each token.

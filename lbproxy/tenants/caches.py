@@ -16,6 +16,9 @@ from lbproxy.settings import Settings
 from lbproxy.tenants.access import has_several_tenants
 from lbproxy.vllm.decode import SLICE_BYTES
 
+UNSALTED_ROUTES = ("/v2/embed", "/v1/audio/transcriptions", "/v1/audio/translations")
+"""vLLM drops a salt there."""
+
 _PART_FIELDS = frozenset(
     (
         *("messages", "input", "content_parts", "previous_input_messages", "query", "queries"),
@@ -42,6 +45,7 @@ class Salts:
         for key, tenant in sorted(settings.api_keys.items()):
             self._keys.setdefault(self._cache_of(tenant or DEFAULT_TENANT), key)
         self._salts = {cache: self._make(cache) for cache in self._keys}
+        self.are_several = len(self._salts) > 1
 
     def of(self, tenant: str) -> str | None:
         """None if the tenant needs no salt."""

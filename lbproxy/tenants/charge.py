@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from lbproxy.tenants.input_tokens import count_prompts, input_tokens
+from lbproxy.vllm.values import clean_name
 
 ASSUMED_OUTPUT_TOKENS = 256
 MAX_OUTPUT_TOKENS = 4096  # Agents ask for 32,000 and use hundreds. The rest is settled at the end.
@@ -74,7 +75,7 @@ def estimate(tenant: str, route: str, fields: dict[str, Any], body_bytes: int) -
 
 
 def _id(value: object) -> str | None:
-    return value[:1024].encode(errors="replace").decode() if isinstance(value, str) else None
+    return clean_name(value) if isinstance(value, str) else None
 
 
 def _number(value: Any) -> int:

@@ -3,12 +3,9 @@
 A proxy without keys, a tenants file or a models file has no policy, and runs none of this.
 """
 
-import contextlib
 import re
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
-
-from pydantic import TypeAdapter
 
 from lbproxy.dispatch.contract import Core
 from lbproxy.errors import ProxyError
@@ -26,6 +23,7 @@ from lbproxy.vllm.decode import PartialFields, syntax_fault
 from lbproxy.vllm.edit import set_fields
 from lbproxy.vllm.forms import MAX_PARTS, Form, with_form_model
 from lbproxy.vllm.prompt_hash import hash_text
+from lbproxy.vllm.values import as_flag, clean_name
 
 _READ_PRIORITY_HEADER = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
@@ -34,7 +32,6 @@ _MAX_INPUTS_IN_HEADER = 256  # vLLM's `metadata` header has about 110 bytes for 
 _STORED_TARGET = re.compile(r"(/v1/responses/)([^/?]+)")
 # In UTF-8, UTF-16 or UTF-32. Its start is enough, and a long run of blanks counts too.
 _LIKE_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]{0,256}+[\s\0{]")
-_as_bool = TypeAdapter(bool).validate_python
 
 Fields = dict[str, Any]
 
@@ -102,6 +99,8 @@ class TenantPolicy:
             if len(shares) > 1 and route.api.stores_answers:
                 shares = await self._able_to_continue(core, tenant, headers, previous, shares)
             changes["model"] = _pick(shares, alias, headers, fields)
+        if self._salts.are_several and route.label in caches.UNSALTED_ROUTES:
+            await _require_no_cache(core, route, changes.get("model", model))
         if isinstance(fields, Form):
             if alias:
                 fields["model"] = changes["model"]
@@ -132,7 +131,7 @@ class TenantPolicy:
         if not (self._aliases and model and isinstance(model, str)):
             return None
         alias = self._alias_names.find(model)
-        if alias and alias != model and await core.has_model(_printable(model)):
+        if alias and alias != model and await core.has_model(clean_name(model)):
             return None  # A real model wins over a pattern.
         return alias
 
@@ -161,7 +160,7 @@ class TenantPolicy:
         if allowed is None or model in allowed or alias in allowed:
             return
         if model and isinstance(model, str):
-            raise unknown_model(_printable(model))
+            raise unknown_model(clean_name(model))
         raise ProxyError(400, "model_required", "The request must name a model.")
 
     async def _able_to_continue(
@@ -174,10 +173,6 @@ class TenantPolicy:
                 if able := {model: shares[model] for model in shares if model in models}:
                     return able
         return shares
-
-
-def _printable(model: str) -> str:
-    return model[:1024].encode(errors="replace").decode()
 
 
 def _require_readable(route: Route, body: bytes | bytearray, fields: Fields | None) -> None:
@@ -198,6 +193,16 @@ def _require_readable(route: Route, body: bytes | bytearray, fields: Fields | No
     else:
         return
     raise ProxyError(400, "bad_body", message)
+
+
+async def _require_no_cache(core: Core, route: Route, model: object) -> None:
+    """Without a salt, one tenant could tell another's input by how fast it is served."""
+    if await core.has_prefix_cache(clean_name(model) if model and isinstance(model, str) else None):
+        message = (
+            f"vLLM cannot keep tenants' caches apart on {route.label}, so this route needs "
+            "servers that run with --no-enable-prefix-caching."
+        )
+        raise ProxyError(403, "shared_cache", message)
 
 
 def _has_transfer_params(fields: Fields) -> bool:
@@ -223,9 +228,8 @@ def _changes_for_usage(route: Route, fields: Fields) -> Fields:
             changes["encoding_format"] = "bytes"
     # vLLM also takes "true" and 1. The rest of the proxy, which asks for usage, knows only `true`.
     for name in ("stream", "background"):
-        if isinstance(flag := fields.get(name), (str, int, float)) and not isinstance(flag, bool):
-            with contextlib.suppress(ValueError):  # Then vLLM refuses it.
-                changes[name] = _as_bool(flag)
+        if (flag := as_flag(given := fields.get(name))) is not None and flag is not given:
+            changes[name] = flag
     # That route cannot stream. Asked to, it generates everything and reports only its last token.
     if route.label == "/v1/chat/completions/batch" and fields.get("stream"):
         changes["stream"] = False

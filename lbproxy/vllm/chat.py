@@ -10,6 +10,7 @@ from lbproxy.vllm.api import AnswerReader, Api, Event, EventKind, StreamEditor
 from lbproxy.vllm.errors import outcome_of_error_event
 from lbproxy.vllm.sse import Json, data_of, encode_event
 from lbproxy.vllm.usage import Usage, read_usage
+from lbproxy.vllm.values import is_true
 
 _MAX_ABORT_CHUNKS = 1024  # That the proxy writes for choices which have none.
 _JSON_SYNTAX = re.compile(r'[{}"\\]')
@@ -236,14 +237,6 @@ def _with_member(event: bytes, member: bytes) -> bytes:
     """vLLM puts its fingerprint on the last chunk, which is this one once usage is hidden."""
     start, brace, end = event.rpartition(b"}")
     return b"%b,%b}%b" % (start, member, end) if brace and member not in event else event
-
-
-def is_true(value: object) -> bool:
-    """As vLLM reads a flag: it also takes 1, "true", "yes" and the like."""
-    return value == 1 or (isinstance(value, str) and value.lower() in _TRUE_WORDS)
-
-
-_TRUE_WORDS = ("1", "true", "t", "yes", "y", "on")
 
 
 class Chat(Api):

@@ -12,11 +12,12 @@ from typing import Any
 
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from lbproxy.vllm.values import is_true
+
 MAX_PARTS = 256  # vLLM's forms have about 25 fields. Each part costs us Python calls.
 _MAX_FIELD_BYTES = 4096
 _SLICE_BYTES = 32 << 10  # The parser takes the blanks in a part's headers one by one.
 _FIELDS = ("model", "stream", "n", "max_completion_tokens", "vllm_xargs")
-_TRUE = ("true", "1", "on", "yes", "t", "y")  # As pydantic reads a form's text.
 _EXTENDED_NAME = re.compile(rb"(?i)(?<!file)name\s*\*")  # Only old versions obey `name*=`.
 
 logging.getLogger("python_multipart").setLevel(logging.ERROR)  # It warns of each bad form.
@@ -60,7 +61,7 @@ def with_form_model(body: bytes | bytearray, form: Form, model: str) -> bytes:
 
 def _form(values: dict[str, tuple[int, bytearray]], delimiters: list[int]) -> Form:
     form = Form({name: value.decode() for name, (_, value) in values.items()})
-    form["stream"] = form.get("stream", "").lower() in _TRUE
+    form["stream"] = is_true(form.get("stream"))
     if form.get("vllm_xargs"):
         form["vllm_xargs"] = json.loads(form["vllm_xargs"])
     if "model" in values:

@@ -19,6 +19,7 @@ from lbproxy.recent import Recent
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.vllm.outline import TINY_TOKENS, Layout, outline
 from lbproxy.vllm.turns import kind_of_turn
+from lbproxy.vllm.values import clean_name
 
 BYTES_PER_TOKEN = 4  # The usual rule of thumb for English text and code.
 BLOCK_CHARS = 1024
@@ -27,7 +28,6 @@ MEDIA_TOKENS = 512  # A stand-in: an image's or a sound's real size depends on t
 # These bound the work for one body. 4,096 full blocks are about a million tokens.
 MAX_BLOCKS = 4096
 MAX_PARTS = 8192
-MAX_NAME_CHARS = 1024
 
 _TEMPLATE_FIELDS = ("cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort")
 _CONTEXT_FIELDS = ("tools", "documents")
@@ -55,7 +55,7 @@ def describe(fields: dict[str, Any], prefix_chars: int, *, prefills: bool = True
     """Describe a decoded body. A field of the wrong type is the backend's to refuse."""
     model, priority = fields.get("model"), fields.get("priority")
     prompt = Prompt(
-        model=_clean_name(model) if isinstance(model, str) and model else None,
+        model=clean_name(model) if isinstance(model, str) and model else None,
         stream=fields.get("stream") is True,
         priority=priority if type(priority) is int else 0,
     )
@@ -115,12 +115,6 @@ def _block_hashes(data: memoryview, step: int, digest: int) -> list[int]:
 
 def _chained(data: memoryview, step: int, digest: int) -> list[int]:
     return [digest := xxh3(data[at : at + step], digest) for at in range(0, len(data), step)]
-
-
-def _clean_name(name: str) -> str:
-    """The name goes into logs and messages, which take neither megabytes nor lone surrogates."""
-    name = name[:MAX_NAME_CHARS]
-    return name if name.isascii() else name.encode(errors="replace").decode()
 
 
 def _canonical(value: Any) -> bytes:

@@ -78,9 +78,13 @@ class Server:
     async def counter(self, name):
         return await self.value(f"{name}_total")
 
-    async def value(self, name):
+    async def metrics(self):
         async with self.lab.http.get(f"{self.url}/metrics", headers={"Accept-Encoding": ""}) as r:
-            return int(sum(map(float, re.findall(rf"(?m)^vllm:{name}{{\S* (\S+)", await r.text()))))
+            return await r.text()
+
+    async def value(self, name):
+        samples = re.findall(rf"(?m)^vllm:{name}{{\S* (\S+)", await self.metrics())
+        return int(sum(map(float, samples)))
 
     async def counted(self):
         return Counter(
@@ -120,6 +124,13 @@ async def server(lab):
     paths = (await (await lab.http.get(f"{url}/openapi.json")).json())["paths"]
     model = (await (await lab.http.get(f"{url}/v1/models")).json())["data"][0]["id"]
     await (server := Server(lab, url, model, paths)).start_proxy([url])
+    if "/v2/embed" in paths:
+        has_cache = 'enable_prefix_caching="True"' in await server.metrics()
+        response = await server.proxy.post({"texts": ["Hi"]}, "/v2/embed", headers=A)
+        assert response.status == (403 if has_cache else 200)
+        if has_cache:
+            del paths["/v2/embed"]
+        await server.start_proxy([url])  # With empty bills.
     return server
 
 
@@ -170,8 +181,7 @@ async def test_a_second_tenant_gets_no_cache_hit(server):
                 await server.post(route, body | own_salt, key)
                 hits.append(await server.counter("prefix_cache_hits") - before)
             print(f"  {route}: {hits}")
-            # vLLM drops the salt on that route, as docs/tenants.md says.
-            assert hits[1] > 0 == hits[0] and (hits[2] == 0) is (route != "/v2/embed")
+            assert hits[1] > 0 == hits[0] == hits[2]
 
 
 @pytest.mark.parametrize("route", GENERATION)

@@ -74,6 +74,10 @@ def fail(status):
     return lambda request: request.reply(status, {"error": {"message": "no", "code": status}})
 
 
+def cache_config(prefix_caching):
+    return f'vllm:cache_config_info{{enable_prefix_caching="{prefix_caching}",engine="0"}} 1.0\n'
+
+
 def recorded(name):
     _head, body = (FIXTURES / name).read_bytes().split(b"\r\n\r\n", 1)
     return body

@@ -4,7 +4,7 @@ import json
 import aiohttp
 import pytest
 
-from tests.support.backend import TOKEN, hold, recorded, replay
+from tests.support.backend import TOKEN, cache_config, hold, recorded, replay
 from tests.support.lab import chat, until
 from tests.support.writer import Writer
 
@@ -194,7 +194,9 @@ async def test_embeddings_as_bytes_are_billed_as_reported(lab, start, encoding):
 
 async def test_a_transcription_is_billed_by_its_seconds(lab, start):
     reported = {"text": "Hi", "usage": {"type": "duration", "seconds": 3}}
-    proxy = await start([await lab.backend(behave=lambda request: request.reply(body=reported))])
+    backend = await lab.backend(behave=lambda request: request.reply(body=reported))
+    backend.metrics = cache_config(prefix_caching=False)
+    proxy = await start([backend])
     form = aiohttp.FormData({"model": "m"})
     form.add_field("file", b"RIFF", filename="a.wav")
     await lab.http.post(f"{proxy.url}/v1/audio/transcriptions", data=form, headers=A)

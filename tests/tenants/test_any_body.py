@@ -2,7 +2,7 @@ import json
 from collections import Counter
 from random import Random
 
-from tests.support.backend import DONE, TOKEN, recorded
+from tests.support.backend import DONE, TOKEN, cache_config, recorded
 from tests.support.lab import CHAT
 from tests.tenants.bodies import GENERATION, UPLOAD, as_vllm_reads, form_body, json_body
 
@@ -32,6 +32,7 @@ async def test_whatever_is_served_keeps_to_the_terms_and_is_billed_as_reported(l
 
     (tmp_path / "tenants").write_text('[tenants.a]\nmodels = ["m"]\nbest_priority = 10')
     backend = await lab.backend(models=["m", "n"], behave=behave)
+    backend.metrics = cache_config(prefix_caching=False)  # Or uploads would be refused.
     proxy = await lab.proxy([backend], api_keys="a:1,b:2", tenants_file=tmp_path / "tenants")
     random, statuses = Random(1), Counter()
     for route in random.choices(ROUTES, k=300):

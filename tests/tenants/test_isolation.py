@@ -5,7 +5,7 @@ from codecs import BOM_UTF8
 import aiohttp
 import pytest
 
-from tests.support.backend import answer
+from tests.support.backend import answer, cache_config
 from tests.support.lab import CHAT, chat, until
 from tests.support.writer import Writer
 from tests.tenants.bodies import PADDING, UPLOAD
@@ -234,3 +234,41 @@ async def test_with_keys_no_answer_names_a_backend(lab):
         assert (
             "127.0.0.1" not in str(response.headers) and "x-lbproxy-reason" not in response.headers
         )
+
+
+async def server_with(lab, model, prefix_caching):
+    backend = await lab.backend(models=[model])
+    if prefix_caching is not None:
+        backend.metrics = cache_config(prefix_caching)
+    return backend
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_routes_without_a_salt_are_served_only_where_there_is_no_prefix_cache(lab, workers):
+    servers = {"encoder": False, "decoder": True, "no metrics": None}
+    backends = [await server_with(lab, *each) for each in servers.items()]
+    proxy = await lab.process(backends, api_keys=KEYS, workers=workers)
+    for (model, prefix_caching), backend in zip(servers.items(), backends, strict=True):
+        form = aiohttp.FormData({"model": model})
+        form.add_field("file", io.BytesIO(b"RIFF"), filename="a.wav")
+        upload = await lab.http.post(proxy.url + UPLOAD, data=form, headers=A)
+        embed = await proxy.post({"model": model, "texts": ["a"]}, "/v2/embed", headers=A)
+        if prefix_caching is False:
+            assert (upload.status, embed.status) == (200, 200)
+        else:
+            assert (upload.status, embed.status, backend.requests) == (403, 403, [])
+            assert b"--no-enable-prefix-caching" in embed.body
+        salted = await proxy.post({"model": model, "input": "a"}, "/v1/embeddings", headers=A)
+        assert salted.status == 200
+    unknown = await proxy.post({"model": "none", "texts": ["a"]}, "/v2/embed", headers=A)
+    assert unknown.status == 404
+
+
+async def test_tenants_of_one_cache_need_no_salt_but_an_alias_is_no_way_around(lab, tmp_path):
+    (tmp_path / "tenants").write_text('[tenants.a]\ncache = "c"\n[tenants.b]\ncache = "c"')
+    (tmp_path / "models").write_text('[aliases]\nprod = "m"')
+    files = {"tenants_file": tmp_path / "tenants", "models_file": tmp_path / "models"}
+    backend, body = await server_with(lab, "m", True), {"model": "prod", "texts": ["a"]}
+    for keys, status in (("a:one,b:two", 200), (KEYS, 403)):
+        proxy = await lab.proxy([backend], api_keys=keys, **files)
+        assert (await proxy.post(body, "/v2/embed", headers=A)).status == status

@@ -21,6 +21,7 @@ const MEANINGS = {
   no_backend: "no backend could take the request",
   no_descriptors: "the proxy was out of file descriptors",
   not_found: "there is no such route",
+  shared_cache: "this route needs servers with --no-enable-prefix-caching, to keep tenants apart",
   own_transfer: "the caller sent kv_transfer_params",
   queue_full: "the queue was full",
   queue_timeout: "the wait in the queue ran out",
