@@ -95,9 +95,6 @@ class LocalCore:
     async def has_model(self, model: str) -> bool:
         return model in self.fleet.catalog.named
 
-    async def has_prefix_cache(self, model: str | None) -> bool:
-        return await self.fleet.catalog.has_prefix_cache(model)
-
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         return self._control.commands.seconds_paused(model, of_last)
 

@@ -218,9 +218,6 @@ class Core(Protocol):
     async def has_model(self, model: str) -> bool:
         """Whether a backend has listed a model of this name."""
 
-    async def has_prefix_cache(self, model: str | None) -> bool:
-        """False if the model's servers all report that they have none, or there is no server."""
-
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         """For how much of the last seconds an admin had the model's servers paused."""
 

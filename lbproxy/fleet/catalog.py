@@ -110,20 +110,6 @@ class Catalog:
             message = f"The request names no model. Choose one of: {', '.join(names)}."
             raise ProxyError(400, "model_required", message)
 
-    async def has_prefix_cache(self, model: str | None) -> bool:
-        """A server whose metrics have yet to be read is taken to be like its peers."""
-        wanted = model if model in self.named else None
-        servers = [
-            member
-            for member in self._members
-            if (member.stats or member.health.state is State.UP)
-            and (not model or wanted in (member.backend.models or (None,)))
-        ]
-        if servers and not any(member.stats for member in servers):
-            await self._prober.read_metrics(servers[0], urgent=True)
-        reports = {member.stats.prefix_caching for member in servers if member.stats}
-        return bool(servers) and reports != {False}
-
     async def cards(self, credentials: bytes) -> Cards:
         """Merge the lists. Those that the proxy may not read are read with the caller's key."""
         merged: Cards = {}

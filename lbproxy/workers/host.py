@@ -119,9 +119,6 @@ class Host(CoreCalls):
     async def has_model(self, model: str) -> bool:
         return await self._core.has_model(model)
 
-    async def has_prefix_cache(self, model: str | None) -> bool:
-        return await self._core.has_prefix_cache(model)
-
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         return await self._core.seconds_paused(model, of_last)
 

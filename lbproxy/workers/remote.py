@@ -50,9 +50,6 @@ class RemoteCore:
     async def has_model(self, model: str) -> bool:
         return await self.calls.has_model(model)
 
-    async def has_prefix_cache(self, model: str | None) -> bool:
-        return await self.calls.has_prefix_cache(model)
-
     async def seconds_paused(self, model: str | None, of_last: float) -> float:
         return await self.calls.seconds_paused(model, of_last)
 

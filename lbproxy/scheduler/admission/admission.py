@@ -36,8 +36,8 @@ from lbproxy.scheduler.queue.order import FirstCome, QueueOrder, ShortestFirst
 # fifth of the backends' time.
 PATIENCE = 5
 LONGEST_PATIENCE = 0.75  # Of `MAX_CACHE_WAIT`. The rest is the time that it takes to make room.
-# At most this much of the patience is served as a resident. Otherwise, once residents wait long for
-# the GPU, each that loses its place would return at once, and every turn would be a miss.
+# A resident's wait for the GPU counts for this much of the patience at most. Otherwise, once that
+# wait is long, each that loses its place would return at once, and every turn would be a miss.
 RESIDENT_SHARE = 1 / 3
 # How often the queue is looked at. A slower look leaves room unused; a faster one only costs CPU.
 LOOKS_PER_PAUSE = 16
@@ -90,7 +90,8 @@ class Admission:
         self._waiting_tokens: defaultdict[Reach, int] = defaultdict(int)
         self._room = Room(placer.working_set)
         self._first_asked: OrderedDict[tuple[str, int], float] = OrderedDict()
-        self._entering: dict[Reach, Waiter] = {}  # Admitted, but still waiting for its backend.
+        self._entering: dict[tuple[Reach, int, str], Waiter] = {}
+        """Admitted, but still waiting for its backend. The next of its lane waits for that."""
         self._timer: Timer | None = None
 
     def review(self, backend: Backend) -> None:
@@ -146,10 +147,12 @@ class Admission:
         if not (self.enabled and backend in self.overflowing) or backend.load <= 1:
             return False
         self._working_set.expire()
-        if not backend.cache.has_tier:
-            return bool(self._reason_to_leave(prompt, backend, 0, residency.turns - 1, False))
-        is_claimed = self._room.is_claimed(backend, prompt.priority, by_equals=False)
-        return is_claimed or not self._working_set.is_cached(residency)
+        turns = residency.turns - 1
+        if backend.cache.has_tier and residency.lookup.is_mostly_found(inf):
+            # An overfull working set is no reason here: a tier shows by itself who has to go.
+            is_claimed = self._room.is_claimed(backend, prompt.priority, turns)
+            return is_claimed or self._working_set.was_evicted(residency)
+        return self._reason_to_leave(prompt, backend, 0, turns, False) is not None
 
     def choose(self, prompt: Prompt, candidates: Candidates) -> Choice | None:
         """Where an admitted request goes. None leaves it to the strategy."""
@@ -201,9 +204,9 @@ class Admission:
         self._waiting_tokens[reach] -= self.waiters.pop(waiter)
         if reach not in self.queue.lines:
             del self._waiting_tokens[reach]
-            self._entering.pop(reach, None)
         if not self.waiters:
             self._room.claims.clear()
+            self._entering.clear()
             self._working_set.pauses.longest_residency = inf
         if served:
             self._first_asked.pop(_identity(waiter.prompt), None)
@@ -273,9 +276,9 @@ class Admission:
             self._working_set.pauses.longest_residency = max(refills, default=0) or inf
         self._working_set.expire()
         self._room.claims.clear()
+        self._entering = {lane: each for lane, each in self._entering.items() if each.lane}
         for line in sorted(self.queue.lines.values(), key=ModelQueue.urgency):
-            entering = self._entering.get(line.reach)
-            if not line.lanes or (entering and entering.lane):
+            if not line.lanes:
                 continue
             head = line.head()
             if self.governs(group := self._group_of(head)):
@@ -306,6 +309,8 @@ class Admission:
             if (waiter := front.popleft()) not in self.waiters or not self._is_for(waiter, group):
                 continue
             prompt, (_, number, roomiest) = waiter.prompt, by_room[0]
+            if (lane := (line.reach, prompt.priority, prompt.tenant)) in self._entering:
+                continue
             match = self._placer.index.match(prompt)
             # A typed turn, or one that typed turns would else keep out for ever.
             is_urgent = not waiter.overtakes_left
@@ -313,7 +318,7 @@ class Admission:
             backend = self._room.former_home(prompt, match, group.members, is_urgent)
             if backend is None and self._room.fits(prompt, match, roomiest, is_urgent):
                 backend = roomiest
-            if backend is None and is_overdue and self._makes_own_room(roomiest):
+            if backend is None and is_overdue and self._takes_without_room(roomiest):
                 backend = roomiest
             while backend is None and idle:
                 backend = None if (last := idle.pop()).load else last
@@ -328,8 +333,7 @@ class Admission:
                 if not line.lanes:
                     return
                 if waiter.lane:
-                    self._entering[line.reach] = waiter
-                    return
+                    self._entering[lane] = waiter
                 if first_blocked is None:  # It may now be another tenant's turn.
                     front = deque(line.front(length))
             heapq.heapreplace(by_room, (-self._room.unclaimed(roomiest), number, roomiest))
@@ -338,8 +342,8 @@ class Admission:
         uncounted = max(0, waiter.waited_resident - RESIDENT_SHARE * patience)
         return self._clock.time() - waiter.asked_at - uncounted > patience
 
-    def _makes_own_room(self, backend: Backend) -> bool:
-        """Its residents stand in line for the GPU, where `must_leave` finds those pushed out."""
+    def _takes_without_room(self, backend: Backend) -> bool:
+        """True if its residents stand in line, where `must_leave` finds those pushed out."""
         return backend.cache.has_tier and self._waiting_for(backend) > 0
 
     def _is_for(self, waiter: Waiter, group: Group) -> bool:
@@ -355,9 +359,9 @@ class Admission:
         caches = [backend.cache for backend in group.members]
         # A tier that we have found makes swaps no dearer, so it must not make waits longer.
         sizes = {cache: min(cache.tokens, cache.given or inf) for cache in caches}
-        # Those that have been pushed out of a tier are in its working set until their turns come.
-        unfit = sum(c.working_set - FILL * c.tokens for c in caches if c.has_tier)
-        excess = max(0, self._waiting_tokens[line.reach] + unfit) / sum(sizes.values())
+        # Newcomers overfill a tier's working set until the residents that they displace are found.
+        overfill = sum(c.working_set - FILL * c.tokens for c in caches if c.has_tier)
+        excess = max(0, self._waiting_tokens[line.reach] + overfill) / sum(sizes.values())
         refills = [n * seconds for c, n in sizes.items() if (seconds := c.payoff.token_seconds)]
         patience = PATIENCE * fmean(refills or [0]) * sqrt(excess)
         return min(patience, self._policy.max_cache_wait * LONGEST_PATIENCE)

@@ -27,6 +27,9 @@ class Lookup(msgspec.Struct, gc=False):
     def hits(self, size: float) -> float:
         return self.shared + min(self.own, max(0, size - self.depth))
 
+    def is_mostly_found(self, size: float) -> bool:
+        return 2 * self.hits(size) >= self.tokens
+
 
 class HitSample:
     """The prompts that a backend has started since `clear`, and the hits that it counted."""

@@ -87,17 +87,17 @@ class Room:
         cache = home.cache
         if cache.working_set + growth > cache.tokens * (FILL_FOR_THE_URGENT if is_urgent else 1):
             return "its backend's cache is overfull"
-        if self.is_claimed(home, priority, by_equals=turns >= MIN_TURNS and not is_typed):
+        if self.is_claimed(home, priority, 0 if is_typed else turns):
             return "it is another conversation's turn in the cache"
         return None
 
-    def is_claimed(self, home: Backend, priority: int, *, by_equals: bool) -> bool:
-        """Whether requests that may take the place of such a resident lack room."""
+    def is_claimed(self, home: Backend, priority: int, turns: int) -> bool:
+        """Whether requests lack room that may take the place of a resident with so many turns."""
         claimed = sum(
             claim.tokens
             for claim in self.claims.get(home, ())
             if claim.priority < priority
-            or (claim.priority == priority and claim.overdue and by_equals)
+            or (claim.priority == priority and claim.overdue and turns >= MIN_TURNS)
         )
         return claimed > 0 and home.cache.working_set + claimed > FILL * home.cache.tokens
 

@@ -7,6 +7,8 @@ else that is used meanwhile fits too, which is just this sum.
 
 from collections import OrderedDict
 
+from msgspec.structs import replace
+
 from lbproxy.scheduler.admission.hit_sample import Lookup
 from lbproxy.scheduler.admission.lru_stack import PINNED
 from lbproxy.scheduler.admission.pauses import Pauses
@@ -44,6 +46,10 @@ class WorkingSet:
     def begin(self, prompt: Prompt, match: Match, backend: Backend) -> Residency:
         """Prepare a turn's residency. Call `enter` once the index has recorded the prompt."""
         blocks, before, cache = match.sent_to(backend), self.previous(match), backend.cache
+        while (
+            before and not before.is_sent
+        ):  # A client has asked again for a turn that still waits.
+            before = before.before
         sent = prompt.block_ends[blocks - 1] if blocks else 0
         repeated = 0 if _branches_off_open_request(prompt, match) else match.tokens
         if before and before.own and before.cache_id == cache.id:
@@ -75,12 +81,13 @@ class WorkingSet:
             self.sessions[residency.session] = residency
         nodes[-1].retain(residency.backend)
 
-    def is_cached(self, residency: Residency) -> bool:
-        """Whether the backend still has half of a turn that is about to be sent."""
+    def was_evicted(self, residency: Residency) -> bool:
+        """Whether the backend has lost half of a turn that is about to be sent."""
         cache, lookup, before = residency.backend.cache, residency.lookup, residency.before
-        if before and lookup.own:
-            lookup.depth = cache.lru.depth(before.stamp, before.own)
-        return 2 * lookup.hits(cache.tokens) >= lookup.tokens
+        if not (before and lookup.own):
+            return False
+        lookup = replace(lookup, depth=cache.lru.depth(before.stamp, before.own))
+        return not lookup.is_mostly_found(cache.tokens)
 
     def note_sent(self, residency: Residency) -> None:
         """The request leaves the proxy. Only now do its blocks rise to the top of the LRU order."""
