@@ -43,6 +43,8 @@ class Needs(msgspec.Struct, gc=False, array_like=True):
     """It asks for a prefill backend, for the decoder that the ticket has just leased."""
     names_transfer: bool = False
     """The body has `kv_transfer_params` of the caller's own, or cannot be searched for them."""
+    bars_prefix_cache: bool = False
+    """vLLM drops the tenant's salt on its route, so only a server without that cache may get it."""
 
 
 class KvTransferParams(msgspec.Struct, gc=False, array_like=True):

@@ -23,6 +23,11 @@ from lbproxy.scheduler.reservation import Reservation
 from lbproxy.tenants.charge import Charge
 from lbproxy.tenants.limits import Limits
 
+_NO_SALT = (
+    "vLLM cannot keep tenants' caches apart on this route, so it needs a server whose metrics "
+    "show --no-enable-prefix-caching."
+)
+
 
 class Observer(Protocol):
     """Hears of placements and finished requests. A request keeps one `prompt` object."""
@@ -109,8 +114,17 @@ class LocalTicket(Ticket):
         if reservation := scheduler.place(prompt, tried, self._only, admitted=admitted) or (
             None if needs.queues else scheduler.place_at_once(prompt, tried, self._only)
         ):
-            return self._lease(reservation, needs)
-        answer: asyncio.Future[Lease | ProxyError] = dispatcher.loop.create_future()
+            lease = self._lease(reservation, needs)
+        else:
+            lease = await self._wait_for_lease(needs, tried, admitted)
+        if needs.bars_prefix_cache:
+            await self._require_no_prefix_cache(lease)
+        return lease
+
+    async def _wait_for_lease(
+        self, needs: Needs, tried: Collection[Backend], admitted: bool
+    ) -> Lease:
+        answer: asyncio.Future[Lease | ProxyError] = self._dispatcher.loop.create_future()
 
         def deliver(result: Reservation | ProxyError) -> None:
             # The ticket owns the lease from here on, even if its handler is already cancelled.
@@ -119,12 +133,25 @@ class LocalTicket(Ticket):
             if not answer.done():
                 answer.set_result(lease)
 
-        self._waiter = scheduler.enqueue(prompt, deliver, tried, self._only, admitted=admitted)
+        self._waiter = self._scheduler.enqueue(
+            needs.prompt, deliver, tried, self._only, admitted=admitted
+        )
         result = await answer
         self._waiter = None
         if isinstance(result, ProxyError):
             raise result
         return result
+
+    async def _require_no_prefix_cache(self, lease: Lease) -> None:
+        """Without a salt, one tenant could tell another's input by how fast it is served."""
+        member, prober = self._leases[lease.number][0], self._dispatcher.fleet.prober
+        stats = member.stats or await prober.read_metrics(member, urgent=True)
+        if stats and stats.prefix_caching is False:
+            return
+        self.release(lease.number, Outcome.PASSED, None)
+        if stats is None:
+            raise ProxyError(503, "shared_cache", f"{_NO_SALT} Its metrics could not be read.")
+        raise ProxyError(403, "shared_cache", _NO_SALT)
 
     def first_token(self, lease: int) -> None:
         member, reservation, needs = self._leases[lease]

@@ -11,7 +11,7 @@ from aiohttp import web
 from lbproxy.admin.fleet_controller import ROUTES as CONTROL_ROUTES
 from lbproxy.errors import ProxyError
 from lbproxy.vllm.api import Api
-from lbproxy.vllm.apis import APIS, OTHER
+from lbproxy.vllm.apis import APIS, AUDIO, OTHER
 
 
 class Kind(Enum):
@@ -58,7 +58,7 @@ _PROMPT_PATHS = """
     /score /v1/score /rerank /v1/rerank /v2/rerank
 """
 _FIXED = {
-    path: Route(path, kind, methods)
+    path: Route(path, kind, methods, AUDIO if kind is Kind.UPLOAD else OTHER)
     for paths, kind, methods in (
         (_PROMPT_PATHS, Kind.PROMPT, _POST),
         ("/v1/audio/transcriptions /v1/audio/translations", Kind.UPLOAD, _POST),

@@ -70,6 +70,8 @@ class UpstreamRequest(msgspec.Struct, frozen=True, gc=False):
             needs.credentials = access.credentials(headers)
         needs.queues = route.kind is Kind.PROMPT or route.kind is Kind.UPLOAD
         needs.uses_engine = bool(prompt.blocks) if route.is_extra else needs.queues
+        if config.policy:
+            needs.bars_prefix_cache = config.policy.would_share_cache(route)
         needs.names_transfer = names_transfer(
             headers.get("content-type", "json"), body.data, fields
         )

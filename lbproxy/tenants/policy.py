@@ -90,6 +90,8 @@ class TenantPolicy:
         changes: Fields = {}
         if self._has_terms and route.kind is Kind.PROMPT and not isinstance(fields, Form):
             changes = await self._required_changes(tenant, route, body, fields)
+        elif route.kind is Kind.PLAIN and (salt := self._salts.of(tenant)):
+            changes = await _salted_media(salt, body, fields)  # Tokenizing caches media too.
         if route.api.stores_answers and "request_id" not in fields and fields.get("background"):
             # To bill it we need its id, even if its caller leaves before any answer.
             changes.setdefault("request_id", ids.new_response_id(tenant))
@@ -99,14 +101,14 @@ class TenantPolicy:
             if len(shares) > 1 and route.api.stores_answers:
                 shares = await self._able_to_continue(core, tenant, headers, previous, shares)
             changes["model"] = _pick(shares, alias, headers, fields)
-        if self._salts.are_several and route.label in caches.UNSALTED_ROUTES:
-            await _require_no_cache(core, route, changes.get("model", model))
         if isinstance(fields, Form):
             if alias:
                 fields["model"] = changes["model"]
                 body = with_form_model(body, fields, changes["model"])
-        elif changes:
+        elif changes and body:
             body = set_fields(body, fields, changes)
+        else:
+            fields |= changes
 
         uses_engine = route.kind is not Kind.PLAIN
         charge = estimate(tenant, route.label, fields, len(body)) if uses_engine else Charge(tenant)
@@ -121,6 +123,10 @@ class TenantPolicy:
         """
         is_safe = route.api.generates or not self._separates_ids
         return given if is_safe else ids.own_request_id(tenant, given)
+
+    def would_share_cache(self, route: Route) -> bool:
+        """Whether tenants that are to be kept apart would meet in a prefix cache on this route."""
+        return self._salts.are_several and route.label in caches.UNSALTED_ROUTES
 
     def affinity(self, tenant: str, session_hash: int) -> int:
         """Two tenants' sessions of one name are two conversations, unless they share a cache."""
@@ -145,7 +151,8 @@ class TenantPolicy:
         if self._access.limits_priority and route.label not in _READ_PRIORITY_HEADER:
             changes |= _granted_priority(self._settings.tenant(tenant).best_priority, route, fields)
         if salt := self._salts.of(tenant):
-            changes |= await _salted_fields(salt, body, fields)
+            changes["cache_salt"] = caches.cache_salt(salt, fields.get("cache_salt"))
+            changes |= await _salted_media(salt, body, fields)
         return changes
 
     def _stored_target(self, tenant: str, target: str) -> str:
@@ -193,16 +200,6 @@ def _require_readable(route: Route, body: bytes | bytearray, fields: Fields | No
     else:
         return
     raise ProxyError(400, "bad_body", message)
-
-
-async def _require_no_cache(core: Core, route: Route, model: object) -> None:
-    """Without a salt, one tenant could tell another's input by how fast it is served."""
-    if await core.has_prefix_cache(clean_name(model) if model and isinstance(model, str) else None):
-        message = (
-            f"vLLM cannot keep tenants' caches apart on {route.label}, so this route needs "
-            "servers that run with --no-enable-prefix-caching."
-        )
-        raise ProxyError(403, "shared_cache", message)
 
 
 def _has_transfer_params(fields: Fields) -> bool:
@@ -261,13 +258,12 @@ def _granted_priority(best: int, route: Route, fields: Fields) -> Fields:
     return {"priority": best} if claimed < best else {}
 
 
-async def _salted_fields(salt: str, body: bytes | bytearray, fields: Fields) -> Fields:
-    changes = {"cache_salt": caches.cache_salt(salt, fields.get("cache_salt"))}
+async def _salted_media(salt: str, body: bytes | bytearray, fields: Fields) -> Fields:
     if not isinstance(fields, PartialFields):
-        return changes | caches.salt_media_ids(salt, fields)
+        return caches.salt_media_ids(salt, fields)
     if await caches.may_have_media_ids(body):
         raise ProxyError(400, "bad_body", "A body this large cannot give its media a `uuid`.")
-    return changes
+    return {}
 
 
 def _pick(shares: Shares, alias: str, headers: RequestHeaders, fields: Fields) -> str:

@@ -1,10 +1,10 @@
 """The APIs that the proxy understands. Each gets a route at its path."""
 
-from lbproxy.vllm import chat, messages, other, responses
+from lbproxy.vllm import audio, chat, messages, other, responses
 from lbproxy.vllm.api import Api
 
 CHAT = chat.Chat()
-OTHER = other.Other()
+OTHER, AUDIO = other.Other(), audio.Audio()
 APIS: tuple[Api, ...] = (
     CHAT,
     chat.Completions(),

@@ -8,6 +8,7 @@ import asyncio
 import json
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -17,7 +18,8 @@ from lbproxy.vllm.values import is_true
 MAX_PARTS = 256  # vLLM's forms have about 25 fields. Each part costs us Python calls.
 _MAX_FIELD_BYTES = 4096
 _SLICE_BYTES = 32 << 10  # The parser takes the blanks in a part's headers one by one.
-_FIELDS = ("model", "stream", "n", "max_completion_tokens", "vllm_xargs")
+_FIELDS = ("model", "stream", "stream_include_usage", "n", "max_completion_tokens", "vllm_xargs")
+_PART = b'--%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
 _EXTENDED_NAME = re.compile(rb"(?i)(?<!file)name\s*\*")  # Only old versions obey `name*=`.
 
 logging.getLogger("python_multipart").setLevel(logging.ERROR)  # It warns of each bad form.
@@ -28,6 +30,9 @@ class Form(dict[str, Any]):
 
     model_span: slice
     """Where the value of `model` is in the body, if the form has that field."""
+    boundary: bytes
+    tail_bytes: int
+    """From the delimiter that closes the form to the end of the body."""
 
 
 async def decode_form(content_type: bytes, body: bytes | bytearray) -> Form | None:
@@ -48,7 +53,11 @@ async def decode_form(content_type: bytes, body: bytes | bytearray) -> Form | No
             await asyncio.sleep(0)
         # Where the boundary stands and parts nothing, another version might see a part.
         is_sound = parts.is_complete and len(delimiters) == parts.count + 1
-        return _form(parts.values, delimiters) if is_sound else None
+        if not is_sound:
+            return None
+        form = _form(parts.values, delimiters)
+        form.boundary, form.tail_bytes = boundary, len(body) - delimiters[-1]
+        return form
     except (ValueError, RecursionError):  # The parser's errors are ValueErrors.
         return None
 
@@ -57,6 +66,16 @@ def with_form_model(body: bytes | bytearray, form: Form, model: str) -> bytes:
     """Return the body with another value in its field `model`, which it must have."""
     span, view = form.model_span, memoryview(body)
     return b"".join((view[: span.start], model.encode(), view[span.stop :]))
+
+
+def with_form_flags(body: bytes | bytearray, form: Form, flags: Mapping[str, bool]) -> bytes:
+    """Return the body with these fields added at its end."""
+    parts = (
+        _PART % (form.boundary, name.encode(), b"true" if flag else b"false")
+        for name, flag in flags.items()
+    )
+    view, end = memoryview(body), len(body) - form.tail_bytes
+    return b"".join((view[:end], *parts, view[end:]))
 
 
 def _form(values: dict[str, tuple[int, bytearray]], delimiters: list[int]) -> Form:

@@ -1,4 +1,4 @@
-"""Every other route: pooling, audio, tokenizing, stored responses and the operator's own."""
+"""Every other route: pooling, tokenizing, stored responses and the operator's own."""
 
 from lbproxy.vllm.api import Api, EventKind, StreamEditor
 from lbproxy.vllm.chat import Chunk, ChunkEditor, ChunkReader
@@ -6,7 +6,7 @@ from lbproxy.vllm.sse import Json
 from lbproxy.vllm.usage import read_usage
 
 
-class _OtherReader(ChunkReader):
+class OtherReader(ChunkReader):
     """Finds usage and errors. Nothing else is known of such a stream, so the rest is output."""
 
     def classify(self, name: str, event: Chunk) -> EventKind:
@@ -33,8 +33,8 @@ class Other(Api):
     generates = False
     names_aborts = True
 
-    def reader(self) -> _OtherReader:
-        return _OtherReader()
+    def reader(self) -> OtherReader:
+        return OtherReader()
 
 
 class Generate(Other):

@@ -230,13 +230,29 @@ async def test_a_background_response_that_nobody_reads_is_billed(server):
     assert await server.billed("a") == await server.reported("/v1/responses", body)
 
 
-async def test_an_upload_is_billed_by_its_seconds(server):
-    needs(server, UPLOAD)
+async def transcribe(server, url, **fields):
     with wave.open(audio := io.BytesIO(), "wb") as file:
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes(bytes(2 * 16_000 * 3))
-    form = aiohttp.FormData({"model": server.model, "max_completion_tokens": "4"})
+    form = aiohttp.FormData({"model": server.model, "max_completion_tokens": "4"} | fields)
     form.add_field("file", audio.getvalue(), filename="silence.wav")
-    response = await server.lab.http.post(server.proxy.url + UPLOAD, data=form, headers=A)
-    assert json.loads(await response.read())["usage"]["seconds"] == 3
+    async with server.lab.http.post(url + UPLOAD, data=form, headers=A) as response:
+        assert response.status == 200
+        return await response.text()
+
+
+@pytest.mark.parametrize("response_format", ["json", "verbose_json"])
+async def test_an_upload_is_billed_by_its_seconds(server, response_format):
+    needs(server, UPLOAD)
+    await transcribe(server, server.proxy.url, response_format=response_format)
     await server.proxy.reaches("audio_seconds_total", 3, tenant="a")
+
+
+async def test_a_streamed_upload_is_billed_by_its_tokens(server):
+    needs(server, UPLOAD)
+    assert "usage" not in await transcribe(server, server.proxy.url, stream="true")
+    await server.proxy.reaches("billed_requests_total", 1)
+    direct = await transcribe(server, server.url, stream="true", stream_include_usage="true")
+    usage = json.loads(direct.split("data: ")[-2])["usage"]
+    reported = Counter(prompt=usage["prompt_tokens"], output=usage["completion_tokens"])
+    assert await server.billed("a") == reported

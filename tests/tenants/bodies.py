@@ -70,15 +70,18 @@ def form_body(random, allowed, forbidden):
     return f"{''.join(parts)}--B--\r\n".encode()
 
 
+def form_of(request):
+    head, fields = f"Content-Type: {request.header('content-type')[0]}\r\n\r\n".encode(), {}
+    for part in message_from_bytes(head + request.body).get_payload():
+        name = part.get_param("name", header="content-disposition")
+        fields[name[2] if isinstance(name, tuple) else name] = part.get_payload()
+    return fields
+
+
 def as_vllm_reads(request):
     """The fields of a request that a backend got. Raises ValueError where vLLM answers 400."""
     if request.target == UPLOAD:
-        head = f"Content-Type: {request.header('content-type')[0]}\r\n\r\n".encode()
-        fields = {}
-        for part in message_from_bytes(head + request.body).get_payload():
-            name = part.get_param("name", header="content-disposition")
-            fields[name[2] if isinstance(name, tuple) else name] = part.get_payload()
-        return {"model": fields.get("model")}
+        return {"model": form_of(request).get("model")}
     fields = json.loads(request.body)
     flag = TypeAdapter(bool | None).validate_python
     priority = TypeAdapter(int).validate_python(fields.get("priority", 0))

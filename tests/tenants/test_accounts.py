@@ -4,9 +4,10 @@ import json
 import aiohttp
 import pytest
 
-from tests.support.backend import TOKEN, cache_config, hold, recorded, replay
+from tests.support.backend import DONE, TOKEN, cache_config, hold, recorded, replay
 from tests.support.lab import chat, until
 from tests.support.writer import Writer
+from tests.tenants.bodies import form_of
 
 A = {"x-api-key": "one"}
 RESPONSES = "/v1/responses"
@@ -192,13 +193,37 @@ async def test_embeddings_as_bytes_are_billed_as_reported(lab, start, encoding):
     assert await usage(proxy) == [1, 53, 0, 0]
 
 
-async def test_a_transcription_is_billed_by_its_seconds(lab, start):
-    reported = {"text": "Hi", "usage": {"type": "duration", "seconds": 3}}
-    backend = await lab.backend(behave=lambda request: request.reply(body=reported))
+async def transcribe(lab, start, behave, **fields):
+    backend = await lab.backend(behave=behave)
     backend.metrics = cache_config(prefix_caching=False)
     proxy = await start([backend])
-    form = aiohttp.FormData({"model": "m"})
+    form = aiohttp.FormData({"model": "m"} | fields)
     form.add_field("file", b"RIFF", filename="a.wav")
-    await lab.http.post(f"{proxy.url}/v1/audio/transcriptions", data=form, headers=A)
+    async with lab.http.post(f"{proxy.url}/v1/audio/transcriptions", data=form, headers=A) as r:
+        return proxy, await r.read()
+
+
+@pytest.mark.parametrize("asks", ["true", "false", None])
+async def test_a_streamed_transcription_is_billed_by_its_tokens(lab, start, asks):
+    counts = b'data: {"choices":[],"usage":{"prompt_tokens":304,"completion_tokens":2}}\n\n'
+
+    def behave(request):
+        request.open_stream(TOKEN)
+        wants_usage = form_of(request).get("stream_include_usage") == "true"
+        request.end(counts * wants_usage + DONE)
+
+    fields = {"stream": "true"} | ({"stream_include_usage": asks} if asks else {})
+    proxy, answer = await transcribe(lab, start, behave, **fields)
+    assert answer == TOKEN + counts * (asks == "true") + DONE
+    await proxy.reaches("billed_requests_total", 1)
+    assert await usage(proxy) == [1, 304, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "reported",
+    [{"usage": {"type": "duration", "seconds": 3}}, {"duration": 2.4}, {"duration": "3"}],
+)
+async def test_a_transcription_is_billed_by_its_seconds(lab, start, reported):
+    proxy, _ = await transcribe(lab, start, lambda r: r.reply(body={"text": "Hi"} | reported))
     await proxy.reaches("audio_seconds_total", 3, tenant="a", model="m")
     assert await usage(proxy) == [1, 0, 0, 0]

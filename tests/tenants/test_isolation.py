@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 from codecs import BOM_UTF8
@@ -256,7 +257,8 @@ async def test_routes_without_a_salt_are_served_only_where_there_is_no_prefix_ca
         if prefix_caching is False:
             assert (upload.status, embed.status) == (200, 200)
         else:
-            assert (upload.status, embed.status, backend.requests) == (403, 403, [])
+            status = 403 if prefix_caching else 503
+            assert (upload.status, embed.status, backend.requests) == (status, status, [])
             assert b"--no-enable-prefix-caching" in embed.body
         salted = await proxy.post({"model": model, "input": "a"}, "/v1/embeddings", headers=A)
         assert salted.status == 200
@@ -272,3 +274,35 @@ async def test_tenants_of_one_cache_need_no_salt_but_an_alias_is_no_way_around(l
     for keys, status in (("a:one,b:two", 200), (KEYS, 403)):
         proxy = await lab.proxy([backend], api_keys=keys, **files)
         assert (await proxy.post(body, "/v2/embed", headers=A)).status == status
+
+
+@pytest.mark.parametrize(("prefix_caching", "status"), [(True, 403), (False, 200)])
+async def test_a_request_without_a_salt_is_judged_by_the_server_that_it_waited_for(
+    lab, prefix_caching, status
+):
+    backend = await lab.backend(started=False)
+    backend.metrics = cache_config(prefix_caching)
+    proxy = await lab.proxy([backend], api_keys=KEYS, no_backend_wait=30)
+    waiting = asyncio.create_task(proxy.post({"texts": ["a"]}, "/v2/embed", headers=A))
+    await until(lambda: proxy.core.fleet.scheduler.queue.count)
+    await backend.start()
+    assert ((await waiting).status, len(backend.requests)) == (status, not prefix_caching)
+    assert [member.backend.load for member in proxy.core.fleet.members.values()] == [0]
+
+
+async def test_media_ids_are_a_tenants_own_when_it_only_tokenizes(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend], api_keys=KEYS)
+    body = chat([{"type": "image_url", "image_url": None, "uuid": "photo"}])
+    bodies = [await sent(proxy, backend, key, body, "/tokenize") for key in (A, ALSO_A, B)]
+    assert bodies[0] == bodies[1] != bodies[2]
+
+
+async def test_tokenizer_info_is_that_of_a_model_which_the_tenant_may_use(lab, start, tmp_path):
+    (tmp_path / "models").write_text('[aliases]\nprod = "n"')
+    m, n = [await lab.backend(models=[name]) for name in "mn"]
+    proxy = await start([m, n], 'models = ["m"]', models_file=tmp_path / "models")
+    asked = [("?model=m", A), ("?model=n", A), ("", A), ("", B), *[("?model=prod", B)] * 3]
+    answers = [await proxy.get(f"/tokenizer_info{query}", headers=key) for query, key in asked]
+    assert [answer.status for answer in answers] == [200, 404, 400, 400, 200, 200, 200]
+    assert (len(m.requests), len(n.requests)) == (1, 3)

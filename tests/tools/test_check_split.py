@@ -59,3 +59,11 @@ async def test_check_blames_only_the_pair_whose_transfer_failed(lab, lbproxy):
     run = await lbproxy("check", "--backends", *sources, decoder.url)
     assert f"{sound.url} to {decoder.url}: 1 bytes were transferred" in run.stdout
     assert f"{cut_off.url} to {decoder.url}: the decoder answers, but" in run.stdout
+
+
+async def test_a_connector_without_roles_gets_a_warning_unless_keys_guard_it(lab, lbproxy):
+    backend = await lab.backend()
+    backend.metrics = "vllm:nixl_bytes_transferred_sum 0\n"
+    for keys, is_warned in (((), True), (("--api-keys", "a:one"), False)):
+        run = await lbproxy("check", "--backends", backend.url, *keys)
+        assert ("kv_transfer_params" in run.stdout) is is_warned
