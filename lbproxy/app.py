@@ -31,7 +31,6 @@ from lbproxy.workers.buffer_ledger import BufferLedger
 log = logging.getLogger(__name__)
 
 _MAX_OPEN_FILES = 1 << 20
-_KEPT_HEAP_BYTES = 32 << 20
 
 
 def prepare_process(settings: Settings) -> None:
@@ -47,9 +46,6 @@ def prepare_process(settings: Settings) -> None:
     sys.set_int_max_str_digits(640)  # Longer numbers in a body take quadratic time to read.
     # The event loop waits this long for a thread, several times a turn.
     sys.setswitchinterval(0.001)
-    # glibc returns freed memory to the kernel once there is twice as much as the largest block
-    # that it has seen. Without this one, each large body would have its pages mapped anew.
-    bytes(_KEPT_HEAP_BYTES // 2)
     # Requests leave little cyclic garbage, and every collection pauses every stream.
     gc.collect()
     gc.freeze()
