@@ -32,9 +32,9 @@ from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.queue.fair_queue import ModelQueue, Queue, Reach, Waiter
 from lbproxy.scheduler.queue.order import FirstCome, QueueOrder, ShortestFirst
 
-# In times to prefill a whole cache, when as many tokens wait as fit the caches. Swaps then take a
-# fifth of the backends' time.
-PATIENCE = 5
+# In times to prefill a whole cache, when as many tokens wait as fit the caches. Swaps then take
+# about a fifth of the backends' time.
+PATIENCE = 4.5
 LONGEST_PATIENCE = 0.75  # Of `MAX_CACHE_WAIT`. The rest is the time that it takes to make room.
 # A resident's wait for the GPU counts for this much of the patience at most. Otherwise, once that
 # wait is long, each that loses its place would return at once, and every turn would be a miss.
