@@ -123,7 +123,7 @@ def test_residents_make_way_for_one_that_has_waited_long_enough_and_get_back_in(
     newcomer = fleet.send(opening("new"))
     while not (leavers := fleet.turn()):
         pass
-    # Five refills of 45 s, times the root of the 10,000 that wait over 45,000.
+    # 4.5 refills of 45 s, times the root of the 10,000 that wait over 45,000.
     assert fleet.clock.time() - newcomer.waiter.since == pytest.approx(95, abs=2)
     [leaver] = leavers
     assert fleet.turn() == []
