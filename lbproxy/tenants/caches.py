@@ -7,7 +7,7 @@ are not: they go by the ids that callers give, so each such id is tied to the sa
 import asyncio
 import hmac
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lbproxy.errors import ProxyError
@@ -79,7 +79,7 @@ def cache_salt(salt: str, callers_own: object) -> str:
 def salt_media_ids(salt: str, fields: dict[str, Any]) -> dict[str, Any]:
     """Replace each media id in the fields, and return the fields that may have changed."""
     searched, changed = {name: fields[name] for name in _PART_FIELDS & fields.keys()}, {}
-    for part in _parts_with_ids([*searched.values()]):
+    for part in _parts_with_ids(searched.values()):
         part["uuid"], changed = salted(salt, str(part["uuid"])), searched
     features = fields.get("features")  # Of `/inference/v1/generate`.
     if isinstance(features, dict) and isinstance(hashes := features.get("mm_hashes"), dict):
@@ -89,8 +89,8 @@ def salt_media_ids(salt: str, fields: dict[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def _parts_with_ids(values: list[Any]) -> Iterator[dict[str, Any]]:
-    unseen = values
+def _parts_with_ids(values: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    unseen = [*values]
     for _ in range(_MAX_ITEMS):
         if not unseen:
             return

@@ -10,10 +10,9 @@ import msgspec
 
 from lbproxy.vllm.decode import PartialFields
 from lbproxy.vllm.forms import Form
-from lbproxy.vllm.prompt_hash import BYTES_PER_TOKEN
+from lbproxy.vllm.prompt_hash import BYTES_PER_TOKEN, MEDIA_TOKENS
 
 MESSAGE_TOKENS = 5  # A message's role, and what a chat template puts around it.
-MEDIA_TOKENS = 512
 _MEDIA_BYTES_PER_TOKEN = (
     1024  # For media that we cannot count: 16 kHz audio, at 30 tokens a second.
 )

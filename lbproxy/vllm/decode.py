@@ -39,7 +39,7 @@ _PROMPT_FIELDS = (
     *("chat_template", "chat_template_kwargs", "reasoning_effort", "system", "instructions"),
     *("tools", "documents", "messages", "input", "prompt", "token_ids", "query", "text_1", "texts"),
 )
-# How much of an fields we decode: of all its options, and of one prompt field.
+# How much of a costly body we decode: of all its options, and of one prompt field.
 _OPTIONS_BYTES = _DENSE_FIELD_BYTES = 256 << 10
 _LONG_FIELD_BYTES = 4 << 20
 _DENSE_BYTES = 1 << 20  # Outside strings.

@@ -244,7 +244,8 @@ async def transcribe(server, url, **fields):
 @pytest.mark.parametrize("response_format", ["json", "verbose_json"])
 async def test_an_upload_is_billed_by_its_seconds(server, response_format):
     needs(server, UPLOAD)
-    await transcribe(server, server.proxy.url, response_format=response_format)
+    answer = json.loads(await transcribe(server, server.proxy.url, response_format=response_format))
+    assert (answer["usage"]["seconds"] if response_format == "json" else answer["duration"]) == 3
     await server.proxy.reaches("audio_seconds_total", 3, tenant="a")
 
 

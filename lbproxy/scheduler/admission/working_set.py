@@ -46,9 +46,8 @@ class WorkingSet:
     def begin(self, prompt: Prompt, match: Match, backend: Backend) -> Residency:
         """Prepare a turn's residency. Call `enter` once the index has recorded the prompt."""
         blocks, before, cache = match.sent_to(backend), self.previous(match), backend.cache
-        while (
-            before and not before.is_sent
-        ):  # A client has asked again for a turn that still waits.
+        # A client may ask again for a turn that still waits.
+        while before and not before.is_sent:
             before = before.before
         sent = prompt.block_ends[blocks - 1] if blocks else 0
         repeated = 0 if _branches_off_open_request(prompt, match) else match.tokens

@@ -14,7 +14,7 @@ from lbproxy.vllm.pages import EngineStats, ranks_warning
 def advice(findings: list[Finding], settings: Settings) -> Iterator[str]:
     for finding in findings:
         yield from (f"{finding.target}: {text}" for text in _backend_advice(finding, settings))
-    yield from _fleet_advice(findings, bool(settings.api_keys))
+    yield from _fleet_advice(findings, settings)
     yield from _name_advice(findings, settings)
     yield from _settings_advice(settings)
 
@@ -50,10 +50,10 @@ def _backend_advice(finding: Finding, settings: Settings) -> Iterator[str]:
         yield "its engine is asleep, and gets no requests until it wakes."
 
 
-def _fleet_advice(findings: list[Finding], has_keys: bool) -> Iterator[str]:
+def _fleet_advice(findings: list[Finding], settings: Settings) -> Iterator[str]:
     roles = {finding.target.options.role for finding in findings}
     has_connector = any(f.stats and f.stats.pulled_bytes is not None for f in findings)
-    if has_connector and not (any(roles) or has_keys):
+    if has_connector and not (any(roles) or settings.api_keys):
         yield "Without ?role=, a caller's kv_transfer_params reach NixlConnector and can kill it."
     lists = [finding.cards for finding in findings if finding.cards is not None]
     for model, count in Counter(model for cards in lists for model in cards).items():
