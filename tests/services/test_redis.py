@@ -73,9 +73,14 @@ async def test_replicas_count_each_others_conversations(lab, redis):
     async with small_server() as url:
         proxies = [await replica(lab, [url], redis) for _ in range(3)]
         agents = Agents(proxies, stream=True)
-        for proxy in proxies:
-            await until(partial(proxy.metric, "route_decisions_total", reason="room"))
-        await until(partial(proxies[0].metric, "cache_waiting"))
+
+        # Which of them is chance: each learns the cache's size for itself, and the one with the
+        # smallest estimate may hold all who wait.
+        async def at_any(metric, **labels):
+            return any([await proxy.metric(metric, **labels) for proxy in proxies])
+
+        await until(partial(at_any, "cache_waiting"))
+        await until(partial(at_any, "route_decisions_total", reason="room"))
 
         async def counts_all_nine(proxy):
             [cache] = json.loads((await proxy.get("/admin/status")).body)["caches"]
