@@ -22,13 +22,14 @@ from lbproxy.admin.fleet_controller import FleetController
 from lbproxy.fleet.commands import FleetCommand
 from lbproxy.fleet.fleet import Fleet
 from lbproxy.scheduler.backend import Backend
-from lbproxy.scheduler.journal import Count, End, Journal, Placement
+from lbproxy.scheduler.journal import Journal, News
+from lbproxy.scheduler.load import Count, Load, total
 from lbproxy.scheduler.peer import Peer
 from lbproxy.tenants.limits import Limits
 
 log = logging.getLogger(__name__)
 
-CHANNEL = "lbproxy:2"  # Change it with `Update`, so that two versions ignore each other.
+CHANNEL = "lbproxy:3"  # Change it with `Update`, so that two versions ignore each other.
 MIN_GAP = 0.005  # Between updates; longer for a large fleet, whose updates cost more.
 GAP_PER_BACKEND = 0.000_05
 POLL_SECONDS = 0.02  # Between updates while a request waits for its first token.
@@ -38,8 +39,8 @@ RECONNECT_SECONDS = 0.5
 MAX_UNSENT_COMMANDS = 10_000
 
 _Amount = Annotated[int, msgspec.Meta(gt=-(2**40), lt=2**40)]
-Loads = dict[str, tuple[Count, Count]]
-"""Open requests and pending tokens, by backend name."""
+Loads = dict[str, Load]
+"""By backend name."""
 
 
 class Update(msgspec.Struct):
@@ -47,8 +48,7 @@ class Update(msgspec.Struct):
 
     replica: str
     loads: Loads
-    placements: list[Placement]
-    ends: list[End]
+    news: list[News]
     still_open: list[int] | None
     """Now and then, the numbers of all its requests, in case news of an end was lost."""
     charges: dict[str, tuple[_Amount, _Amount]]
@@ -152,13 +152,11 @@ class Replicas:
         while True:
             self._news.clear()
             backends = [member.backend for member in self._fleet.members.values()]
-            loads = {b.name: (b.inflight, b.pending) for b in backends if b.inflight}
-            placements, ends = self._journal.take()
+            loads = {b.name: self._own_load(b) for b in backends if b.inflight}
             update = Update(
                 self._id,
                 loads,
-                placements,
-                ends,
+                self._journal.take(),
                 still_open=None,
                 charges=self._limits.unshared,
                 commands=list(self._unsent),
@@ -170,17 +168,20 @@ class Replicas:
             self._unsent.clear()
             if self._loop.time() - heartbeat_at >= HEARTBEAT_SECONDS:
                 update.still_open, heartbeat_at = self._journal.open_numbers(), self._loop.time()
-            has_news = placements or ends or update.charges or update.commands
+            has_news = update.news or update.charges or update.commands
             state = loads, update.open_calls, update.open_requests
             if state != sent or has_news or update.still_open is not None:
                 sent = state
                 await redis.publish(channel, msgspec.msgpack.encode(update))
             await asyncio.sleep(MIN_GAP + GAP_PER_BACKEND * len(backends))
             # A first token changes the load without setting `_news`, so look for that.
-            waiting = any(pending for _, pending in loads.values())
+            waiting = any(load.tokens for load in loads.values())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS if waiting else HEARTBEAT_SECONDS):
                     await self._news.wait()
+
+    def _own_load(self, backend: Backend) -> Load:
+        return self._fleet.splitter.scheduler_of(backend).backpressure.own_load(backend)
 
     def _receive(self, data: bytes) -> None:
         if not self._connected:
@@ -206,7 +207,7 @@ class Replicas:
         changed = heard.loads | update.loads
         heard.at, heard.loads = self._loop.time(), update.loads
         self._apply(changed)
-        heard.peer.hear(update.placements, update.ends)
+        heard.peer.hear(update.news)
         if update.still_open is not None:
             heard.peer.keep_only(update.still_open)
 
@@ -226,8 +227,5 @@ class Replicas:
         self._fleet.scheduler.peers = len(self._peers)
         for name in changed:
             if member := self._fleet.by_name.get(name):
-                requests = tokens = 0
-                for heard in self._peers.values():
-                    if load := heard.loads.get(name):
-                        requests, tokens = requests + load[0], tokens + load[1]
-                self._fleet.scheduler.set_peer_load(member.backend, requests, tokens)
+                loads = (heard.loads[name] for heard in self._peers.values() if name in heard.loads)
+                self._fleet.scheduler.set_peer_load(member.backend, total(loads))

@@ -173,6 +173,6 @@ def _allowed_by_pace(member: Member, seen: list[Activity]) -> float:
     """Without chunked prefill, every stream stops for the whole of a prompt's prefill."""
     if not (gap := max((each.token_gap for each in seen), default=0)):
         return inf
-    of_other_replicas = member.backend.backlog - member.backend.pending
+    of_other_replicas = member.backend.peer_load.tokens
     prefill = max(of_other_replicas, *(each.longest_prefill for each in seen))
     return max(FROZEN_SECONDS, MISSED_TOKENS * gap) + gap * prefill / PREFILLED_PER_STEP

@@ -5,6 +5,7 @@ from enum import Enum
 from math import inf
 
 from lbproxy.scheduler.admission.cache import Cache
+from lbproxy.scheduler.load import Load
 from lbproxy.scheduler.placement.prefill import PrefillState
 
 
@@ -39,6 +40,7 @@ class Backend:
         "models",
         "name",
         "paused_until",
+        "peer_load",
         "pending",
         "prefill",
         "presumed",
@@ -59,6 +61,7 @@ class Backend:
 
         self.inflight = 0  # This replica's part of `load`.
         self.pending = 0  # This replica's part of `backlog`.
+        self.peer_load = Load()  # The other replicas' part of `load` and `backlog`.
         self.sequences = 0  # That vLLM makes of those `inflight`.
         self.unanswered = 0  # Those `inflight` that have shown no output yet.
         self.answered = 0  # All that have ever ceased to be `unanswered`.

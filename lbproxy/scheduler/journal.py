@@ -8,17 +8,17 @@ from typing import Annotated
 import msgspec
 
 from lbproxy.scheduler.backend import Backend
+from lbproxy.scheduler.load import Count
 from lbproxy.scheduler.prompt import Prompt, TurnKind
 from lbproxy.scheduler.queue.fair_queue import Waiter
 from lbproxy.scheduler.reservation import Reservation
 
-MAX_UNSENT = 2000  # Bounds memory while Redis is away.
+MAX_UNPUBLISHED = 6000  # Bounds memory while Redis is away.
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
 _Hash = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Placement(msgspec.Struct, array_like=True, gc=False):
+class Placement(msgspec.Struct, array_like=True, gc=False, tag=0):
     """A request has been given a backend, or has begun to wait for a cache."""
 
     backend: str
@@ -27,7 +27,7 @@ class Placement(msgspec.Struct, array_like=True, gc=False):
     blocks: list[_Hash]
     block_ends: list[Count]
     number: int
-    """Names the request in its `End`."""
+    """Names the request in its `Sent` and its `End`."""
     model: str | None
     priority: int
     tenant: str
@@ -35,7 +35,13 @@ class Placement(msgspec.Struct, array_like=True, gc=False):
     turn: TurnKind
 
 
-class End(msgspec.Struct, array_like=True, gc=False):
+class Sent(msgspec.Struct, array_like=True, gc=False, tag=1):
+    """The request of a `Placement` has left for its backend. Under backpressure, that is later."""
+
+    number: int
+
+
+class End(msgspec.Struct, array_like=True, gc=False, tag=2):
     """The request of a `Placement` is over, or no longer waits."""
 
     number: int
@@ -45,13 +51,15 @@ class End(msgspec.Struct, array_like=True, gc=False):
     """Whether its answer ended in a tool call; None if that is unknown."""
 
 
+News = Placement | Sent | End
+
+
 class Journal:
-    """This replica's placements and ends, kept until they are published."""
+    """The news of this replica's requests, kept in order until it is published."""
 
     def __init__(self, on_news: Callable[[], object]) -> None:
         self._on_news = on_news
-        self._placements: deque[Placement] = deque(maxlen=MAX_UNSENT)
-        self._ends: deque[End] = deque(maxlen=MAX_UNSENT)
+        self._news: deque[News] = deque(maxlen=MAX_UNPUBLISHED)
         self._open: dict[Reservation | Waiter, int] = {}
         self._numbers = count(1)
 
@@ -60,22 +68,26 @@ class Journal:
             number = self._open[key] = next(self._numbers)
             about = (prompt.model, _clamp(prompt.priority), prompt.tenant, prompt.affinity)
             name, ends = backend.name if backend else "", prompt.block_ends
-            self._placements.append(
+            self._news.append(
                 Placement(name, prompt.tokens, prompt.blocks, ends, number, *about, prompt.turn)
             )
         self._on_news()
+
+    def sent(self, reservation: Reservation) -> None:
+        if number := self._open.get(reservation):
+            self._news.append(Sent(number))
+            self._on_news()
 
     def ended(
         self, key: Reservation | Waiter, *, served: bool, in_tool_call: bool | None = None
     ) -> None:
         if number := self._open.pop(key, 0):
-            self._ends.append(End(number, served, in_tool_call))
+            self._news.append(End(number, served, in_tool_call))
         self._on_news()
 
-    def take(self) -> tuple[list[Placement], list[End]]:
-        news = list(self._placements), list(self._ends)
-        self._placements.clear()
-        self._ends.clear()
+    def take(self) -> list[News]:
+        news = list(self._news)
+        self._news.clear()
         return news
 
     def open_numbers(self) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from lbproxy.disagg.splitter import Splitter
 from lbproxy.scheduler.backend import Backend
-from lbproxy.scheduler.journal import End, Placement
+from lbproxy.scheduler.journal import End, News, Placement, Sent
 from lbproxy.scheduler.placement.index import Entry
 from lbproxy.scheduler.prompt import Prompt
 from lbproxy.scheduler.queue.fair_queue import Waiter
@@ -17,13 +17,15 @@ class Peer:
         self._scheduler, self._scheduler_of, self._find = pools.decoders, pools.scheduler_of, find
         self._open: dict[int, Entry | Waiter] = {}
 
-    def hear(self, placements: Iterable[Placement], ends: Iterable[End]) -> None:
-        for news in placements:
-            sizes = [*news.block_ends, news.tokens]
-            if 0 < len(news.blocks) == len(news.block_ends) and sizes == sorted(sizes):
-                self._begin(news)
-        for end in ends:
-            self._end(end.number, served=end.served, in_tool_call=end.in_tool_call)
+    def hear(self, news: Iterable[News]) -> None:
+        for item in news:
+            match item:
+                case Placement() if _is_well_formed(item):
+                    self._begin(item)
+                case Sent():
+                    self._note_sent(item.number)
+                case End():
+                    self._end(item.number, served=item.served, in_tool_call=item.in_tool_call)
 
     def keep_only(self, numbers: Collection[int]) -> None:
         """End all other requests: news of them was lost, or the replica is gone."""
@@ -40,13 +42,25 @@ class Peer:
             placer = self._scheduler_of(backend).placer
             match = placer.index.match(prompt)
             uncached = prompt.tokens - match.cached_on(backend)
-            self._open[news.number] = placer.record(prompt, match, backend, uncached)
+            self._open[news.number] = placer.record(prompt, match, backend, uncached, is_sent=False)
+
+    def _note_sent(self, number: int) -> None:
+        entry = self._open.get(number)
+        if isinstance(entry, Entry) and entry.residency and not entry.residency.is_sent:
+            self._scheduler_of(entry.backend).placer.working_set.note_sent(entry.residency)
 
     def _end(self, number: int, *, served: bool, in_tool_call: bool | None = None) -> None:
         match self._open.pop(number, None):
             case Entry() as entry:
+                # What a replica still held when it died never reached the backend.
+                served &= entry.residency is None or entry.residency.is_sent
                 self._scheduler_of(entry.backend).placer.close(
                     entry, prefilled=served, in_tool_call=in_tool_call
                 )
             case Waiter() as waiter:
                 self._scheduler.admission.remove(waiter, served=served)
+
+
+def _is_well_formed(news: Placement) -> bool:
+    sizes = [*news.block_ends, news.tokens]
+    return 0 < len(news.blocks) == len(news.block_ends) and sizes == sorted(sizes)

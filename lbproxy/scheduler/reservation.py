@@ -44,7 +44,7 @@ class Reservation:
         self.ring_steps = self.tokens = self.cached_tokens = 0
         self.granted_at = self.waited = 0.0
         self.pending_tokens = 0  # Its part of the backend's `pending`; 0 once prefill is over.
-        self.ahead = 0  # The backend's pending tokens when it was granted, its own included.
+        self.ahead = 0  # The tokens that its backend had to prefill as it left, its own included.
         self.estimate: Timer | None = None  # Ends the prefill of a call that is not streamed.
         self.entry: Entry | None = None
         self.prefilled = True

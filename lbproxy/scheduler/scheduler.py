@@ -17,6 +17,7 @@ from lbproxy.scheduler.admission.admission import Admission
 from lbproxy.scheduler.admission.cache import Reading
 from lbproxy.scheduler.backend import Backend, Group, Standing
 from lbproxy.scheduler.clock import Clock
+from lbproxy.scheduler.load import Load
 from lbproxy.scheduler.placement.candidates import Candidates, Choice, Strategy
 from lbproxy.scheduler.placement.placer import Placer
 from lbproxy.scheduler.policy import Policy
@@ -95,13 +96,11 @@ class Scheduler:
             self._unplaced.is_serving = False
             self.refresh()
 
-    def set_peer_load(self, backend: Backend, requests: int, tokens: int) -> None:
+    def set_peer_load(self, backend: Backend, load: Load) -> None:
         """Set what other replicas have open on the backend."""
-        self.placer.shift_load(
-            backend,
-            backend.inflight + requests - backend.load,
-            backend.pending + tokens - backend.backlog,
-        )
+        before, backend.peer_load = backend.peer_load, load
+        requests, tokens = load.requests - before.requests, load.tokens - before.tokens
+        self.placer.shift_load(backend, requests, tokens)
 
     def read_queue(self, backend: Backend, running: float, waiting: float) -> None:
         """Learn from the sequences that a backend reports. Call it before `read_cache`."""

@@ -10,6 +10,7 @@ import pytest
 
 from lbproxy.fleet.fleet import Scope
 from lbproxy.replicas import Update, connect
+from lbproxy.scheduler.load import Load
 from lbproxy.tools.check.findings import try_redis
 from tests.admin.control import ADAPTER, LOAD, CachingEngine, delay
 from tests.support.agents import Agents, small_server
@@ -239,7 +240,7 @@ async def test_a_peers_impossible_load_is_ignored(lab, redis):
     client, channel = connect(redis.url)
     async with client:
         for peer, load in (("odd", (-5, 0)), ("odder", (1, -9)), ("sound", (7, 0))):
-            update = Update(peer, {backend.url: load}, [], [], None, {}, [], {}, False)
+            update = Update(peer, {backend.url: Load(*load)}, [], None, {}, [], {}, False)
             await client.publish(channel, msgspec.msgpack.encode(update))
     await proxy.reaches("backend_load", 7)
     assert (await proxy.metric("peers"), await proxy.where()) == (1, backend.url)

@@ -96,6 +96,8 @@ class Placer:
         )
         if self.journal:
             self.journal.began(reservation, prompt, backend)
+            if is_sent:
+                self.journal.sent(reservation)
         self._begin_prefill(reservation, uncached, prompt.stream)
         self.shift_load(backend, 1, reservation.pending_tokens)
         if backend.standing is Standing.TRIAL:
@@ -107,10 +109,12 @@ class Placer:
         """`tokens_behind` are its backend's pending tokens that are still in the proxy."""
         assert reservation.entry is not None
         if (now := self._clock.time()) > reservation.granted_at:  # Time its first token from here.
-            ahead = max(reservation.pending_tokens, reservation.backend.pending - tokens_behind)
-            reservation.granted_at, reservation.ahead = now, ahead
+            ahead = _tokens_ahead(reservation.backend) - tokens_behind
+            reservation.granted_at, reservation.ahead = now, max(reservation.pending_tokens, ahead)
         if reservation.entry.residency:
             self.working_set.note_sent(reservation.entry.residency)
+        if self.journal:
+            self.journal.sent(reservation)
 
     def record(
         self, prompt: Prompt, match: Match, backend: Backend, uncached: int, *, is_sent: bool = True
@@ -162,8 +166,9 @@ class Placer:
 
     def _begin_prefill(self, reservation: Reservation, tokens: int, streamed: bool) -> None:
         backend, prefill = reservation.backend, reservation.backend.prefill
+        ahead = _tokens_ahead(backend) + tokens
         if not streamed:  # It shows no first token.
-            seconds = prefill.seconds_for(backend.pending + tokens)
+            seconds = prefill.seconds_for(ahead)
             if seconds < _NEGLIGIBLE_SECONDS and not self._has_limits:
                 prefill.decoding += 1
                 return
@@ -171,7 +176,7 @@ class Placer:
         if not backend.pending:
             prefill.batch_started = reservation.granted_at
         backend.pending += tokens
-        reservation.pending_tokens, reservation.ahead = tokens, backend.pending
+        reservation.pending_tokens, reservation.ahead = tokens, ahead
 
     def _end_prefill(self, reservation: Reservation) -> None:
         prefill = reservation.backend.prefill
@@ -229,6 +234,14 @@ class Placer:
     def _end_rest(self, backend: Backend) -> None:
         backend.prefill.rest = None
         self._on_room(backend)
+
+
+def _tokens_ahead(backend: Backend) -> int:
+    """Its backlog, less what other replicas have yet to send it.
+
+    Without their prompts, a backend that they keep busy would seem slow.
+    """
+    return max(backend.pending, backend.backlog - backend.peer_load.held_tokens)
 
 
 def _count_answer(reservation: Reservation) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from lbproxy.scheduler.backend import Backend, Group
 from lbproxy.scheduler.clock import Clock
+from lbproxy.scheduler.load import Load
 from lbproxy.scheduler.placement.placer import Placer
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.queue.fair_queue import Queue, Reach, Waiter
@@ -83,6 +84,11 @@ class Backpressure:
 
     def waiting_for(self, backend: Backend) -> int:
         return window.waiting if (window := self.windows.get(backend)) else 0
+
+    def own_load(self, backend: Backend) -> Load:
+        """What this replica has open on a backend, and how much of that waits here."""
+        window = self.windows.get(backend)
+        return Load(backend.inflight, backend.pending, window.waiting_tokens if window else 0)
 
     def read(self, backend: Backend, running: float, waiting: float) -> None:
         """Open, resize or close a backend's window, from the sequences that vLLM counts."""

@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from lbproxy.scheduler.load import Load
 from lbproxy.vllm.prompt_hash import describe
 from tests.scheduler.harness import Harness, ask, chat, text
 
@@ -149,7 +150,7 @@ def test_a_busier_owner_is_chosen_only_once_other_replicas_have_shown(hits_from_
     early = 0.2 if hits_from_elsewhere else 0
     serve_slowly(harness, range(200), lambda _: 0.01 if random.random() < early else 0.1)
     owner = harness.scheduler.preview(ask("new", 1500))[1].backend
-    harness.scheduler.set_peer_load(owner, 1, 0)
+    harness.scheduler.set_peer_load(owner, Load(1))
     assert (harness.serve(ask("new", 1500)) is owner) == hits_from_elsewhere
 
 

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from lbproxy.scheduler.backend import Standing
+from lbproxy.scheduler.load import Load
 from tests.scheduler.harness import Harness, ask
 
 
@@ -70,9 +71,9 @@ def test_a_backend_that_is_easing_in_gets_no_slack():
 def test_the_load_of_other_replicas_counts_until_it_is_withdrawn():
     harness = Harness(2, strategy="prefix-hash")
     owner = harness.serve(ask("hot"))
-    harness.scheduler.set_peer_load(owner, 10, 5000)
+    harness.scheduler.set_peer_load(owner, Load(10, 5000))
     assert harness.serve(ask("hot")) is not owner
-    harness.scheduler.set_peer_load(owner, 0, 0)
+    harness.scheduler.set_peer_load(owner, Load())
     assert (harness.serve(ask("hot")), owner.load, owner.backlog) == (owner, 0, 0)
 
 

@@ -72,11 +72,13 @@ def test_admission_starts_under_a_limit_that_keeps_the_queue_in_the_proxy(limit)
     assert on["tokens_per_second"] > 2 * off["tokens_per_second"]
 
 
-def test_past_an_offload_tier_its_size_is_found_and_used():
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_past_an_offload_tier_its_size_is_found_and_used(replicas):
     spec = replace(SLOW, offload_tokens=3 * CACHE)
-    off, on = agents(45, spec, max_cache_wait="off"), agents(45, spec)
+    off = agents(45, spec, max_cache_wait="off")
+    on = agents(45, spec, replicas=replicas, shared=True)
     assert off["hit_rate"] < 0.2 < 0.7 < on["hit_rate"]
-    assert on["sizes"] == pytest.approx([3 * CACHE], rel=0.25)
+    assert on["sizes"] == pytest.approx([3 * CACHE] * replicas, rel=0.25)
 
 
 @pytest.mark.parametrize(
