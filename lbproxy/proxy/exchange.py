@@ -109,7 +109,7 @@ class Exchange:
         """Check and edit the body. Its decoded fields end with this call, not with the stream."""
         request, route, config, charge = self._request, self._route, self._config, None
         fields = await decode_body(request.headers.get("content-type", ""), body.data)
-        if route.label == "/tokenizer_info":  # It has no body in which to name a model.
+        if route.has_model_in_query:
             fields = {"model": request.query.get("model")}
         # A client that takes us for a forward proxy sends a whole URL.
         target = request.raw_path if request.raw_path[0] == "/" else request.rel_url.raw_path_qs

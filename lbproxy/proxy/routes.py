@@ -37,6 +37,8 @@ class Route(NamedTuple):
     methods: tuple[str, ...]
     api: Api = OTHER
     is_extra: bool = False
+    has_model_in_query: bool = False
+    """It has no body in which to name one."""
 
     @property
     def is_forwarded(self) -> bool:
@@ -63,7 +65,6 @@ _FIXED = {
         (_PROMPT_PATHS, Kind.PROMPT, _POST),
         ("/v1/audio/transcriptions /v1/audio/translations", Kind.UPLOAD, _POST),
         ("/v1/messages/count_tokens /tokenize /detokenize", Kind.PLAIN, _POST),
-        ("/tokenizer_info", Kind.PLAIN, ("GET",)),
         ("/v1/models", Kind.MODELS, _GET),
         ("/health /ready /metrics /admin /admin/", Kind.STATUS, _GET),
         ("/admin/status", Kind.ADMIN_READ, _GET),
@@ -73,6 +74,7 @@ _FIXED = {
     )
     for path in paths.split()
 } | {api.path: Route(api.path, Kind.PROMPT, _POST, api) for api in APIS}
+_FIXED["/tokenizer_info"] = Route("/tokenizer_info", Kind.PLAIN, ("GET",), has_model_in_query=True)
 # The demo has no admin key, unless it is given one. Adding a backend still needs it.
 _DEMO = {
     path: Route(path, Kind.ADMIN_READ, _POST)

@@ -21,7 +21,7 @@ from lbproxy.tenants.charge import Charge, estimate
 from lbproxy.tenants.sessions import session_of
 from lbproxy.vllm.decode import PartialFields, syntax_fault
 from lbproxy.vllm.edit import set_fields
-from lbproxy.vllm.forms import MAX_PARTS, Form, with_form_model
+from lbproxy.vllm.forms import MAX_PARTS, Form
 from lbproxy.vllm.prompt_hash import hash_text
 from lbproxy.vllm.values import as_flag, clean_name
 
@@ -101,11 +101,7 @@ class TenantPolicy:
             if len(shares) > 1 and route.api.stores_answers:
                 shares = await self._able_to_continue(core, tenant, headers, previous, shares)
             changes["model"] = _pick(shares, alias, headers, fields)
-        if isinstance(fields, Form):
-            if alias:
-                fields["model"] = changes["model"]
-                body = with_form_model(body, fields, changes["model"])
-        elif changes and body:
+        if changes and body:
             body = set_fields(body, fields, changes)
         else:
             fields |= changes

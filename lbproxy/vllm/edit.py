@@ -12,7 +12,7 @@ import msgspec
 
 from lbproxy.errors import ProxyError
 from lbproxy.vllm.decode import PartialFields, without_bom
-from lbproxy.vllm.forms import Form, with_form_flags
+from lbproxy.vllm.forms import Form, set_form_fields
 
 _MAX_SPLICED_BYTES = 1 << 20  # Checking a splice reads the whole body, and stops the event loop.
 _TRIES = 3  # The name may also stand in a nested object.
@@ -28,10 +28,10 @@ def set_fields(
     """Make the same changes to a body and to its decoded `fields`, and return the new body.
 
     Fields that the body lacks cost one copy together. Raises a 400 as `with_field` does.
-    A form takes only flags.
+    A form takes only a model and flags.
     """
     if isinstance(fields, Form):
-        return with_form_flags(body, fields, changes)
+        return set_form_fields(body, fields, changes)
     added = {}
     for name, value in changes.items():
         if name not in fields or isinstance(fields, PartialFields):

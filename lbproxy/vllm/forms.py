@@ -1,4 +1,4 @@
-"""Reads the few fields of an upload that the proxy needs, with the parser that vLLM uses.
+"""Reads and sets the few fields of an upload that the proxy needs, with the parser that vLLM uses.
 
 vLLM may run another version of that parser. Versions disagree about malformed forms, so we read
 only those that leave no room for doubt.
@@ -13,6 +13,7 @@ from typing import Any
 
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from lbproxy.errors import ProxyError
 from lbproxy.vllm.values import is_true
 
 MAX_PARTS = 256  # vLLM's forms have about 25 fields. Each part costs us Python calls.
@@ -62,20 +63,24 @@ async def decode_form(content_type: bytes, body: bytes | bytearray) -> Form | No
         return None
 
 
-def with_form_model(body: bytes | bytearray, form: Form, model: str) -> bytes:
-    """Return the body with another value in its field `model`, which it must have."""
-    span, view = form.model_span, memoryview(body)
-    return b"".join((view[: span.start], model.encode(), view[span.stop :]))
+def set_form_fields(body: bytes | bytearray, form: Form, changes: Mapping[str, Any]) -> bytes:
+    """Return the body with its `model` replaced, and with flags added at its end.
 
-
-def with_form_flags(body: bytes | bytearray, form: Form, flags: Mapping[str, bool]) -> bytes:
-    """Return the body with these fields added at its end."""
-    parts = (
-        _PART % (form.boundary, name.encode(), b"true" if flag else b"false")
-        for name, flag in flags.items()
-    )
+    Any other change is meant for a route that takes JSON, and raises a 400.
+    """
     view, end = memoryview(body), len(body) - form.tail_bytes
-    return b"".join((view[:end], *parts, view[end:]))
+    pieces: list[bytes | memoryview] = [view[:end]]
+    for name, value in changes.items():
+        if name == "model":
+            span, model = form.model_span, value.encode()
+            pieces[:1] = [view[: span.start], model, view[span.stop : end]]
+            form.model_span = slice(span.start, span.start + len(model))
+        elif isinstance(value, bool):
+            pieces.append(_PART % (form.boundary, name.encode(), b"true" if value else b"false"))
+        else:
+            raise ProxyError(400, "bad_body", "The body must be a JSON object, not a form.")
+    form.update(changes)
+    return b"".join((*pieces, view[end:]))
 
 
 def _form(values: dict[str, tuple[int, bytearray]], delimiters: list[int]) -> Form:

@@ -107,6 +107,15 @@ async def test_an_upload_is_routed_by_its_model_part(lab):
     assert [audio in request.body for request in speech.requests] == [True] * 3
 
 
+async def test_a_form_that_asks_for_a_streamed_chat_is_refused(lab):
+    backend = await lab.backend()
+    proxy = await lab.proxy([backend])
+    form = aiohttp.FormData({"model": "m", "stream": "true"}, default_to_multipart=True)
+    async with lab.http.post(proxy.url + CHAT, data=form) as response:
+        assert (response.status, "not a form" in await response.text()) == (400, True)
+    assert not backend.requests
+
+
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
 async def test_our_errors_have_the_shape_of_their_api_and_name_no_address(lab, path):
     backend = await lab.backend(started=False)

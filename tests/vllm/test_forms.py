@@ -1,6 +1,7 @@
 import pytest
 
-from lbproxy.vllm.forms import MAX_PARTS, decode_form, with_form_model
+from lbproxy.vllm.edit import set_fields
+from lbproxy.vllm.forms import MAX_PARTS, decode_form
 
 TYPE = b"multipart/form-data; boundary=XyZ"
 
@@ -33,8 +34,17 @@ FILE = part(b'name="file"; filename="a.wav"', b"\r\n--XyY\r\n" * 9000)
 async def test_the_model_is_the_one_that_vllm_takes(body):
     fields = await decode_form(TYPE, body)
     assert fields == {"model": "m", "stream": False}
-    edited = with_form_model(body, fields, "longer")
+    edited = set_fields(body, fields, {"model": "longer"})
     assert edited == body.replace(b"\r\n\r\nm\r\n", b"\r\n\r\nlonger\r\n")
+
+
+async def test_one_edit_after_another_keeps_the_body_and_its_fields_alike():
+    body = form(MODEL, FILE)
+    fields = await decode_form(TYPE, body)
+    body = set_fields(body, fields, {"stream": True, "model": "longer"})
+    body = set_fields(body, fields, {"model": "n"})
+    assert body == form(part(b'name="model"', b"n"), FILE, part(b'name="stream"', b"true"))
+    assert fields == await decode_form(TYPE, body)
 
 
 @pytest.mark.parametrize(
