@@ -152,7 +152,7 @@ class Replicas:
         while True:
             self._news.clear()
             backends = [member.backend for member in self._fleet.members.values()]
-            loads = {b.name: self._own_load(b) for b in backends if b.inflight}
+            loads = {b.name: b.own_load for b in backends if b.inflight}
             update = Update(
                 self._id,
                 loads,
@@ -179,9 +179,6 @@ class Replicas:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS if waiting else HEARTBEAT_SECONDS):
                     await self._news.wait()
-
-    def _own_load(self, backend: Backend) -> Load:
-        return self._fleet.splitter.scheduler_of(backend).backpressure.own_load(backend)
 
     def _receive(self, data: bytes) -> None:
         if not self._connected:

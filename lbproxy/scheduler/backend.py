@@ -33,6 +33,7 @@ class Backend:
         "cache",
         "easing",
         "groups",
+        "held_tokens",
         "inflight",
         "is_prefiller",
         "last_chosen",
@@ -61,6 +62,7 @@ class Backend:
 
         self.inflight = 0  # This replica's part of `load`.
         self.pending = 0  # This replica's part of `backlog`.
+        self.held_tokens = 0  # The part of `pending` that is still in the proxy.
         self.peer_load = Load()  # The other replicas' part of `load` and `backlog`.
         self.sequences = 0  # That vLLM makes of those `inflight`.
         self.unanswered = 0  # Those `inflight` that have shown no output yet.
@@ -77,6 +79,10 @@ class Backend:
         self.groups: list[Group] = []
 
         self.cache = Cache()
+
+    @property
+    def own_load(self) -> Load:
+        return Load(self.inflight, self.pending, self.held_tokens)
 
     def __repr__(self) -> str:
         return f"Backend({self.name!r}, load={self.load})"

@@ -25,6 +25,8 @@ class Peer:
                 case Sent():
                     self._note_sent(item.number)
                 case End():
+                    if item.served:  # In case its `Sent` was lost.
+                        self._note_sent(item.number)
                     self._end(item.number, served=item.served, in_tool_call=item.in_tool_call)
 
     def keep_only(self, numbers: Collection[int]) -> None:

@@ -23,6 +23,7 @@ class Reservation:
         "first_choice",
         "granted_at",
         "is_answered",
+        "is_held",
         "pending_tokens",
         "prefilled",
         "reason",
@@ -44,13 +45,14 @@ class Reservation:
         self.ring_steps = self.tokens = self.cached_tokens = 0
         self.granted_at = self.waited = 0.0
         self.pending_tokens = 0  # Its part of the backend's `pending`; 0 once prefill is over.
-        self.ahead = 0  # The tokens that its backend had to prefill as it left, its own included.
+        self.ahead = 0  # Its backend's backlog when the request was sent, its own included.
         self.estimate: Timer | None = None  # Ends the prefill of a call that is not streamed.
         self.entry: Entry | None = None
         self.prefilled = True
         """Set to False before the release if the backend refused the prompt, or never got it."""
         self.ended_in_tool_call: bool | None = None
         """Set before the release, from the answer's finish reason. None if that is unknown."""
+        self.is_held = False  # It has yet to leave the proxy.
         self.is_answered = self.released = False
         self._end_prefill, self._release = end_prefill, release
 

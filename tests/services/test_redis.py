@@ -75,8 +75,8 @@ async def test_replicas_count_each_others_conversations(lab, redis):
         proxies = [await replica(lab, [url], redis) for _ in range(3)]
         agents = Agents(proxies, stream=True)
 
-        # Which of them is chance: each learns the cache's size for itself, and the one with the
-        # smallest estimate may hold all who wait.
+        # Each replica learns the cache's size for itself, and the one with the smallest estimate
+        # may hold all who wait.
         async def at_any(metric, **labels):
             return any([await proxy.metric(metric, **labels) for proxy in proxies])
 

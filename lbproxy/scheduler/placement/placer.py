@@ -100,17 +100,21 @@ class Placer:
                 self.journal.sent(reservation)
         self._begin_prefill(reservation, uncached, prompt.stream)
         self.shift_load(backend, 1, reservation.pending_tokens)
+        if not is_sent:
+            reservation.is_held = True
+            backend.held_tokens += reservation.pending_tokens
         if backend.standing is Standing.TRIAL:
             backend.standing = Standing.RESERVE
             self.backend_set.invalidate()
         return reservation
 
-    def note_sent(self, reservation: Reservation, tokens_behind: int) -> None:
-        """`tokens_behind` are its backend's pending tokens that are still in the proxy."""
+    def note_sent(self, reservation: Reservation) -> None:
         assert reservation.entry is not None
+        backend, reservation.is_held = reservation.backend, False
+        backend.held_tokens -= reservation.pending_tokens
         if (now := self._clock.time()) > reservation.granted_at:  # Time its first token from here.
-            ahead = _tokens_ahead(reservation.backend) - tokens_behind
-            reservation.granted_at, reservation.ahead = now, max(reservation.pending_tokens, ahead)
+            reservation.granted_at = now
+            reservation.ahead = _tokens_ahead(backend) - backend.held_tokens
         if reservation.entry.residency:
             self.working_set.note_sent(reservation.entry.residency)
         if self.journal:
@@ -221,6 +225,8 @@ class Placer:
         backend, prefill = reservation.backend, reservation.backend.prefill
         backend.pending -= reservation.pending_tokens
         backend.backlog -= reservation.pending_tokens
+        if reservation.is_held:
+            backend.held_tokens -= reservation.pending_tokens
         reservation.pending_tokens = 0
         if reservation.estimate:
             reservation.estimate.cancel()
@@ -237,7 +243,7 @@ class Placer:
 
 
 def _tokens_ahead(backend: Backend) -> int:
-    """Its backlog, less what other replicas have yet to send it.
+    """Its backlog, less what other replicas still hold.
 
     Without their prompts, a backend that they keep busy would seem slow.
     """

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from lbproxy.scheduler.backend import Backend, Group
 from lbproxy.scheduler.clock import Clock
-from lbproxy.scheduler.load import Load
 from lbproxy.scheduler.placement.placer import Placer
 from lbproxy.scheduler.policy import Policy
 from lbproxy.scheduler.queue.fair_queue import Queue, Reach, Waiter
@@ -54,7 +53,7 @@ class _Window:
     def __init__(self, backend: Backend) -> None:
         self.reach = Reach(None, frozenset(), (backend,))
         self.limit = self.spare = 0
-        self.waiting = self.waiting_tokens = 0
+        self.waiting = 0
         self.was_needed = False  # Somebody has waited since the last reading.
         self.is_sending = False
 
@@ -84,11 +83,6 @@ class Backpressure:
 
     def waiting_for(self, backend: Backend) -> int:
         return window.waiting if (window := self.windows.get(backend)) else 0
-
-    def own_load(self, backend: Backend) -> Load:
-        """What this replica has open on a backend, and how much of that waits here."""
-        window = self.windows.get(backend)
-        return Load(backend.inflight, backend.pending, window.waiting_tokens if window else 0)
 
     def read(self, backend: Backend, running: float, waiting: float) -> None:
         """Open, resize or close a backend's window, from the sequences that vLLM counts."""
@@ -129,11 +123,11 @@ class Backpressure:
         window, prompt = self.windows.get(reservation.backend), waiter.prompt
         if window is None or not self.queue.has_room(prompt):
             return self._deliver(waiter, reservation)
-        place = self._order.place(prompt, _uncached(reservation), waiter.asked_at)
+        uncached = max(1, reservation.tokens - reservation.cached_tokens)
+        place = self._order.place(prompt, uncached, waiter.asked_at)
         self.queue.add(waiter, window.reach, place, ahead=ahead)
         self.waiters[waiter] = reservation
         window.waiting += 1
-        window.waiting_tokens += _uncached(reservation)
         self.send(reservation.backend)
         window.was_needed |= window.waiting > 0
         return None
@@ -156,9 +150,7 @@ class Backpressure:
     def remove(self, waiter: Waiter, *, served: bool) -> Reservation:
         reservation = self.waiters.pop(waiter)
         self.queue.remove(waiter, served=served)
-        window = self.windows[reservation.backend]
-        window.waiting -= 1
-        window.waiting_tokens -= _uncached(reservation)
+        self.windows[reservation.backend].waiting -= 1
         return reservation
 
     def close(self, backend: Backend, move: Divert | None = None) -> None:
@@ -176,11 +168,6 @@ class Backpressure:
             yield self.queue.lines[window.reach].head()
 
     def _deliver(self, waiter: Waiter, reservation: Reservation) -> None:
-        window = self.windows.get(reservation.backend)
-        self._placer.note_sent(reservation, window.waiting_tokens if window else 0)
+        self._placer.note_sent(reservation)
         reservation.waited = reservation.granted_at - waiter.since
         waiter.deliver(reservation)
-
-
-def _uncached(reservation: Reservation) -> int:
-    return max(1, reservation.tokens - reservation.cached_tokens)

@@ -12,7 +12,7 @@ from lbproxy.scheduler.admission.cache import Reading
 from lbproxy.scheduler.backend import Backend
 from lbproxy.scheduler.clock import Clock
 from lbproxy.scheduler.journal import Journal
-from lbproxy.scheduler.load import Load, total
+from lbproxy.scheduler.load import total
 from lbproxy.scheduler.peer import Peer
 from lbproxy.scheduler.scheduler import Scheduler
 from lbproxy.tools.simulate.engine import Engine, EngineSpec
@@ -128,9 +128,5 @@ class Deployment:
             if hearer is not sender:
                 self._peers[sender, hearer].hear(news)
             for name, backend in backends.items():
-                others = (self._own_load(s, name) for s in self.schedulers if s is not hearer)
-                hearer.set_peer_load(backend, total(others))
-
-    def _own_load(self, scheduler: Scheduler, name: str) -> Load:
-        backend = self._backends[scheduler][name]
-        return self.splitters[scheduler].scheduler_of(backend).backpressure.own_load(backend)
+                others = [self._backends[s][name] for s in self.schedulers if s is not hearer]
+                hearer.set_peer_load(backend, total(other.own_load for other in others))
