@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lbproxy.settings import Settings
-from tests.support.backend import fail
+from tests.support.backend import PAGES, fail
 from tests.support.lab import chat, until
 
 
@@ -30,7 +30,7 @@ async def test_the_backend_key_replaces_the_callers_and_goes_with_probes(lab):
     backend.key = "inner"
     proxy = await lab.proxy([backend], backend_api_key="inner")
     await proxy.where(headers=bearer("outer") | {"x-api-key": "outer"})
-    await until(lambda: len({read.target for read in backend.reads}) == 3)
+    await until(lambda: {read.target for read in backend.reads} == set(PAGES))
     for request in backend.requests + backend.reads:
         assert request.header("authorization") + request.header("x-api-key") == ["Bearer inner"]
 
