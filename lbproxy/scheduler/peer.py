@@ -44,7 +44,7 @@ class Peer:
             placer = self._scheduler_of(backend).placer
             match = placer.index.match(prompt)
             uncached = prompt.tokens - match.cached_on(backend)
-            self._open[news.number] = placer.record(prompt, match, backend, uncached, is_sent=False)
+            self._open[news.number] = placer.record(prompt, match, backend, uncached)
 
     def _note_sent(self, number: int) -> None:
         entry = self._open.get(number)

@@ -1,4 +1,3 @@
-import asyncio
 import io
 import json
 from codecs import BOM_UTF8
@@ -283,7 +282,7 @@ async def test_a_request_without_a_salt_is_judged_by_the_server_that_it_waited_f
     backend = await lab.backend(started=False)
     backend.metrics = cache_config(prefix_caching)
     proxy = await lab.proxy([backend], api_keys=KEYS, no_backend_wait=30)
-    waiting = asyncio.create_task(proxy.post({"texts": ["a"]}, "/v2/embed", headers=A))
+    waiting = proxy.begin({"texts": ["a"]}, "/v2/embed", headers=A)
     await until(lambda: proxy.core.fleet.scheduler.queue.count)
     await backend.start()
     assert ((await waiting).status, len(backend.requests)) == (status, not prefix_caching)

@@ -91,16 +91,14 @@ class Placer:
         backend.inflight += 1
         backend.unanswered += 1
         backend.sequences += prompt.sequences
-        reservation.entry = self.record(
-            prompt, candidates.match, backend, uncached, is_sent=is_sent
-        )
+        reservation.entry = self.record(prompt, candidates.match, backend, uncached)
         if self.journal:
             self.journal.began(reservation, prompt, backend)
-            if is_sent:
-                self.journal.sent(reservation)
         self._begin_prefill(reservation, uncached, prompt.stream)
         self.shift_load(backend, 1, reservation.pending_tokens)
-        if not is_sent:
+        if is_sent:
+            self._record_sent(reservation)
+        else:
             reservation.is_held = True
             backend.held_tokens += reservation.pending_tokens
         if backend.standing is Standing.TRIAL:
@@ -109,20 +107,21 @@ class Placer:
         return reservation
 
     def note_sent(self, reservation: Reservation) -> None:
-        assert reservation.entry is not None
         backend, reservation.is_held = reservation.backend, False
         backend.held_tokens -= reservation.pending_tokens
         if (now := self._clock.time()) > reservation.granted_at:  # Time its first token from here.
             reservation.granted_at = now
             reservation.ahead = _tokens_ahead(backend) - backend.held_tokens
+        self._record_sent(reservation)
+
+    def _record_sent(self, reservation: Reservation) -> None:
+        assert reservation.entry is not None
         if reservation.entry.residency:
             self.working_set.note_sent(reservation.entry.residency)
         if self.journal:
             self.journal.sent(reservation)
 
-    def record(
-        self, prompt: Prompt, match: Match, backend: Backend, uncached: int, *, is_sent: bool = True
-    ) -> Entry:
+    def record(self, prompt: Prompt, match: Match, backend: Backend, uncached: int) -> Entry:
         """Count a placement, of this replica or another, in the index and the working set."""
         known, cache = match.sent_to(backend), backend.cache
         entry = Entry(
@@ -135,8 +134,6 @@ class Placer:
             return entry
         entry.residency = residency = self.working_set.begin(prompt, match, backend)
         self.working_set.enter(residency, self.index.record(prompt, match, backend, uncached))
-        if is_sent:
-            self.working_set.note_sent(residency)
         return entry
 
     def close(self, entry: Entry, *, prefilled: bool, in_tool_call: bool | None) -> None:
